@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks.nccl_fit import errors, fit, healthy_rows, held_out, predict, spread
 from benchmarks.scatter import COLOURS, scatter
-from trainguard.cost.collectives import LARGE_BYTES
+from trainguard.cost.collectives.estimate import LARGE_BYTES
 
 HOP_SECONDS = 0.5e-6  # mlsysim's own latencies, here and below
 

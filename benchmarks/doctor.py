@@ -27,13 +27,13 @@ import trainguard
 from tests.doctor.ranks import run_rank
 from tests.doctor.simulation import Cluster
 from tests.support.processes import free_port
-from trainguard.doctor import examination
-from trainguard.doctor.fabric import Fabric
+from trainguard.doctor import steps
+from trainguard.doctor.findings import judge
 from trainguard.doctor.job import Job
-from trainguard.doctor.member import Member
 from trainguard.doctor.outcome import UNFINISHED
-from trainguard.doctor.survey import survey
-from trainguard.doctor.verdict import judge
+from trainguard.doctor.probes.host_facts import survey
+from trainguard.doctor.protocol.process_groups import Fabric
+from trainguard.doctor.protocol.worker import Member
 from trainguard.runtime import session
 
 PER_NODE, ODD_RANK = 8, 5
@@ -68,7 +68,7 @@ def doctor_rank(path):
 
     Member.obey = counting
     # Test traffic is not load, and hundreds of ranks on a few cores take minutes over it.
-    examination._all_reduce = examination._pair_times = lambda *_: UNFINISHED
+    steps._all_reduce = steps._pair_times = lambda *_: UNFINISHED
     os.dup2(os.open(path.with_name("report"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
     run_rank(["--format=json", "--timeout=600"], {})
 

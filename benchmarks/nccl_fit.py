@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from trainguard.cost.algorithms import Constants, plans
-from trainguard.cost.collectives import LARGE_BYTES
-from trainguard.cost.network import Network
+from trainguard.cost.collectives.algorithms import Constants, plans
+from trainguard.cost.collectives.estimate import LARGE_BYTES
+from trainguard.cost.collectives.network import Network
 from trainguard.hardware import find_gpu
 
 DATA = Path(__file__).parent / "data"

@@ -13,9 +13,9 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainguard.checking import read_launches
-from trainguard.files import InputError
-from trainguard.launch import Launch
+from trainguard.checking.api import read_launches
+from trainguard.model.files import InputError
+from trainguard.model.launch import Launch
 
 SUFFIXES = (".sh", ".bash", ".slurm", ".sbatch")
 ENV = {"HOME": "/home/nobody", "USER": "nobody", "PATH": "/usr/bin:/bin"}

@@ -7,9 +7,9 @@ import os
 import time
 import timeit
 
-from trainguard.files import Document
-from trainguard.launchers.script import Cluster, read_script
-from trainguard.values import Origin
+from trainguard.model.files import Document
+from trainguard.model.settings import Origin
+from trainguard.shell.script import Cluster, read_script
 
 HEAD = """#!/bin/bash
 #SBATCH --nodes=4

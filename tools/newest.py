@@ -15,9 +15,9 @@ from pathlib import Path
 
 from tools.releases import unpacked
 from tools.tables.extraction import extractor_of, settings_of
-from trainguard.registry import load_registry
-from trainguard.tables import Table
-from trainguard.versions import installed_version, matches, release
+from trainguard.engine.registry import load_registry
+from trainguard.frameworks.tables import Table
+from trainguard.model.versions import installed_version, matches, release
 
 
 def newest_release(package):

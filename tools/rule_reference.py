@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from trainguard.manual import page_of, summary_of
-from trainguard.registry import load_registry
+from trainguard.engine.registry import load_registry
+from trainguard.engine.rule_docs import page_of, summary_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "rules.md"
 PLUGINS = {

@@ -5,7 +5,7 @@ This module is imported at every interpreter start, so it imports nothing itself
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from trainguard.checking import check
+    from trainguard.checking.api import check
     from trainguard.runtime.activation import activate, deactivate
     from trainguard.runtime.calls import LaunchStopped
 
@@ -15,7 +15,7 @@ __all__ = ["LaunchStopped", "activate", "check", "deactivate"]
 _HOMES = {
     "LaunchStopped": "trainguard.runtime.calls",
     "activate": "trainguard.runtime.activation",
-    "check": "trainguard.checking",
+    "check": "trainguard.checking.api",
     "deactivate": "trainguard.runtime.activation",
 }
 

@@ -1,15 +1,15 @@
 """What a plugin needs in order to write readers and rules."""
 
-from trainguard.command import Command, Placement, Word
-from trainguard.engine import Rule, rule, rules_in
-from trainguard.files import Document, Files, InputError
-from trainguard.findings import Finding, Repair, error, note, warning
-from trainguard.flags import Flag, ParsedFlags, looks_like_flag, parse_flags
-from trainguard.holes import HOLE, has_hole, hole, shown
-from trainguard.launch import Launch
-from trainguard.suggest import either, nearest_divisors, nearest_multiples, nearest_name
-from trainguard.tables import Table
-from trainguard.values import NOWHERE, NotKnown, Origin, Setting, Settings, Unknown, derive
+from trainguard.engine.rule import Rule, rule, rules_in
+from trainguard.frameworks.flags import Flag, ParsedFlags, looks_like_flag, parse_flags
+from trainguard.frameworks.tables import Table
+from trainguard.model.command import Command, Placement, Word
+from trainguard.model.files import Document, Files, InputError
+from trainguard.model.findings import Finding, Repair, error, note, warning
+from trainguard.model.holes import HOLE, has_hole, hole, shown
+from trainguard.model.launch import Launch
+from trainguard.model.settings import NOWHERE, NotKnown, Origin, Setting, Settings, Unknown, derive
+from trainguard.util.suggest import either, nearest_divisors, nearest_multiples, nearest_name
 
 __all__ = [
     "HOLE",

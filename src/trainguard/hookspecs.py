@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import pluggy
 
 if TYPE_CHECKING:
-    from trainguard.command import Command
     from trainguard.cost import Workload
-    from trainguard.engine import Rule
-    from trainguard.files import Document
-    from trainguard.launch import Launch
+    from trainguard.engine.rule import Rule
+    from trainguard.model.command import Command
+    from trainguard.model.files import Document
+    from trainguard.model.launch import Launch
     from trainguard.runtime.calls import Call
 
 hookspec = pluggy.HookspecMarker("trainguard")

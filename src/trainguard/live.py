@@ -2,9 +2,9 @@
 
 from trainguard.runtime.activation import retire
 from trainguard.runtime.calls import Call, LaunchStopped
-from trainguard.runtime.exchange import agreed_nodes, must_agree, unanimous
-from trainguard.runtime.facts import launch_of_command, live_launch, own_command
+from trainguard.runtime.live_launch import launch_of_command, live_launch, own_command
 from trainguard.runtime.policy import enforce
+from trainguard.runtime.ranks.exchange import agreed_nodes, must_agree, unanimous
 
 __all__ = [
     "Call",

@@ -4,8 +4,8 @@ import pytest
 
 import trainguard
 from tests.accelerate.launches import LAUNCH, RUN, TORCHRUN, alarms, config, fsdp, nodes
-from trainguard import versions
 from trainguard.api import InputError
+from trainguard.model import versions
 
 
 def section(report, name):

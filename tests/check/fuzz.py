@@ -16,8 +16,8 @@ import trainguard
 from tests.shell.slurm_oracle import generate
 from tests.support.random_scripts import Writer
 from trainguard.cli import formats
-from trainguard.files import InputError
-from trainguard.launchers.script import HANDLERS
+from trainguard.model.files import InputError
+from trainguard.shell.commands.handlers import HANDLERS
 
 CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").rglob("case.json"))
 _MARKS = "( ) { } [ ] [[ ]] (( )) $( ${ ` ' \" \\ ; ;; & && | < > << <<< # : , if then fi do done"

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import trainguard
-from trainguard import reading
-from trainguard.files import InputError
+from trainguard.model.files import InputError
+from trainguard.reading import pipeline
 
 GOOD = "torchrun --nproc_per_node 2 t.py\n"
 BAD = "CUDA_VISIBLE_DEVICES=0 torchrun \\\n  --nproc_per_node 2 \\\n  t.py\n"
@@ -222,8 +222,8 @@ def test_unusable_input_leaves_stdout_json(words, said, cli, write):
 
 def test_a_bug_on_one_file_hides_no_other(write, monkeypatch):
     monkeypatch.delenv("TRAINGUARD_DEBUG")
-    real = reading.load
-    monkeypatch.setattr(reading, "load", lambda path: real(path) if path == "a.sh" else 1 / 0)
+    real = pipeline.load
+    monkeypatch.setattr(pipeline, "load", lambda path: real(path) if path == "a.sh" else 1 / 0)
     report = trainguard.check("b.sh", write("a.sh", BAD))
     assert len(report.findings) == 1
     assert "b.sh: trainguard failed on it with ZeroDivisionError" in report.unusable[0]

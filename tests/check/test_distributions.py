@@ -5,7 +5,7 @@ from importlib import metadata
 
 import pytest
 
-from trainguard import distributions
+from trainguard.util import package_metadata
 
 
 @pytest.fixture(autouse=True)
@@ -19,16 +19,18 @@ def laid_over(write, here, monkeypatch):
     write("Old_Egg.egg-info/entry_points.txt", points)
     write("older-3.egg-info", "Name: older\nVersion: 3\n")
     monkeypatch.setattr(sys, "path", [str(here), *sys.path])
-    distributions._folders.cache_clear()
+    package_metadata._folders.cache_clear()
     yield
-    distributions._folders.cache_clear()
+    package_metadata._folders.cache_clear()
 
 
 def test_versions():
     names = {each.name for each in metadata.distributions()}
     assert {"pluggy", "Old-Egg", "older", "trainguard"} <= names
-    assert {n: distributions.version(n) for n in names} == {n: metadata.version(n) for n in names}
-    assert distributions.version("no-such-package") is None
+    assert {n: package_metadata.version(n) for n in names} == {
+        n: metadata.version(n) for n in names
+    }
+    assert package_metadata.version("no-such-package") is None
 
 
 @pytest.mark.parametrize("group", ["trainguard", "console_scripts", "pytest11"])
@@ -37,4 +39,4 @@ def test_entry_points(group):
         point.name: ":".join(filter(None, [point.module, point.attr]))
         for point in metadata.entry_points(group=group)
     }
-    assert distributions.entry_points(group) == real != {}
+    assert package_metadata.entry_points(group) == real != {}

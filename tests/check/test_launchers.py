@@ -1,7 +1,7 @@
 import pytest
 
 import trainguard
-from trainguard.report import summary
+from trainguard.checking.report import summary
 
 BATCH = "#!/bin/bash\n#SBATCH -N 2\n#SBATCH --gpus-per-node=4\n"
 

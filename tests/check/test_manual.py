@@ -2,8 +2,8 @@ import json
 import re
 
 from tools import rule_reference
-from trainguard.manual import summary_of
-from trainguard.registry import load_registry
+from trainguard.engine.registry import load_registry
+from trainguard.engine.rule_docs import summary_of
 
 
 def test_the_reference_is_current():

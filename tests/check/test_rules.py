@@ -2,8 +2,8 @@
 
 import pytest
 
-from trainguard.engine import rules_in
-from trainguard.rules import environment, program, rendezvous, topology, torchrun
+from trainguard.builtin.rules import environment, program, rendezvous, topology, torchrun
+from trainguard.engine.rule import rules_in
 
 
 def batch(command, nodes=2, tasks=1):

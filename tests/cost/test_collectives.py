@@ -8,10 +8,10 @@ from benchmarks import nccl_fit
 from benchmarks.collectives import CUTS, flat_ring
 from tests.cost.cases import run_json
 from trainguard.cli.main import main
-from trainguard.cost import collectives
-from trainguard.cost.algorithms import Constants
-from trainguard.cost.collectives import COLLECTIVES, bus_bytes, collective_time
-from trainguard.cost.network import FABRICS, Network
+from trainguard.cost.collectives import estimate as collectives
+from trainguard.cost.collectives.algorithms import Constants
+from trainguard.cost.collectives.estimate import COLLECTIVES, bus_bytes, collective_time
+from trainguard.cost.collectives.network import FABRICS, Network
 from trainguard.cost.units import parse_bytes
 from trainguard.hardware import find_gpu
 from trainguard.hardware.catalogue import entries

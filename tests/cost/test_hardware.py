@@ -5,10 +5,10 @@ import pytest
 
 from tests.cost.cases import run_json
 from trainguard.cli.main import main
-from trainguard.files import InputError
 from trainguard.hardware import find_gpu, gpu_from_properties, probe_gpu, supports
 from trainguard.hardware.catalogue import entries
-from trainguard.values import NotKnown
+from trainguard.model.files import InputError
+from trainguard.model.settings import NotKnown
 
 
 def probed(name, major, minor, **more):

@@ -310,8 +310,10 @@ def test_a_peak_that_no_run_backs_must_exceed_the_gpu_clearly():
 def test_a_check_without_a_model_loads_no_estimator():
     code = f"import sys, trainguard; trainguard.check(args={torchrun(TRAINER)}, gpu='h100');"
     modules = python("-c", code + "print(*sys.modules)").stdout.split()
-    assert "trainguard.rules.memory" in modules
-    assert not {"trainguard.cost.step", "trainguard.cost.collectives"} & set(modules)
+    assert "trainguard.builtin.rules.memory" in modules
+    assert not {"trainguard.cost.memory.step", "trainguard.cost.collectives.estimate"} & set(
+        modules
+    )
 
 
 def hybrid_message(flags, gpu):

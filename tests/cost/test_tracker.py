@@ -6,8 +6,8 @@ import pytest
 
 from tests.cost.cases import DENSE, SPARSE, Case, config, estimate, random_case
 from trainguard.cost.architectures import model_of, read_checkpoint
-from trainguard.files import Document
-from trainguard.values import Origin
+from trainguard.model.files import Document
+from trainguard.model.settings import Origin
 
 pytestmark = pytest.mark.frameworks
 

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.deepspeed.launches import ACCELERATE, NATIVE, TRAINER, alarms, check, config_text
-from trainguard import versions
 from trainguard.api import Document, InputError, Origin
+from trainguard.model import versions
 from trainguard_deepspeed.config import flatten
-from trainguard_deepspeed.readers.grammar import SyntaxFault, parse
 from trainguard_deepspeed.readers.loading import is_deepspeed_config
+from trainguard_deepspeed.readers.parse import SyntaxFault, parse
 
 WRONG_BATCH = {"train_batch_size": 24}
 MISMATCH = [("error", "deepspeed-batch-mismatch")]

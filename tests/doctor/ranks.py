@@ -21,9 +21,9 @@ os.environ.update(TORCH_CPP_LOG_LEVEL="FATAL", RES_OPTIONS="attempts:0")
 import torch  # noqa: F401
 
 from trainguard.cli.main import main
-from trainguard.doctor import guards, process  # noqa: F401
-from trainguard.doctor.clock import poll
-from trainguard.doctor.member import Member
+from trainguard.doctor.probes import guard_status
+from trainguard.doctor.protocol.clock import poll
+from trainguard.doctor.protocol.worker import Member
 from trainguard.runtime import session
 
 
@@ -32,7 +32,7 @@ def run_rank(arguments, faults):
 
     `at` an order it gets `signal` or runs `command`.
     """
-    guards.guard_states = lambda seconds: {"guard example": "attached"}
+    guard_status.guard_states = lambda seconds: {"guard example": "attached"}
     obey = Member.obey
 
     def faulty(member, order):

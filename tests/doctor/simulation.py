@@ -7,13 +7,13 @@ answered before its parent asks.
 from collections import Counter
 from unittest import mock
 
-from trainguard.doctor import guards
-from trainguard.doctor.board import Board, Seat
-from trainguard.doctor.clock import Clock
-from trainguard.doctor.examination import examine, look_up_hosts
-from trainguard.doctor.leader import Leader
-from trainguard.doctor.member import Member
 from trainguard.doctor.outcome import Outcome
+from trainguard.doctor.probes import guard_status
+from trainguard.doctor.protocol.clock import Clock
+from trainguard.doctor.protocol.leader import Leader
+from trainguard.doctor.protocol.store import Board, Seat
+from trainguard.doctor.protocol.worker import Member
+from trainguard.doctor.steps import examine, look_up_hosts
 
 
 class Cluster:
@@ -51,7 +51,9 @@ class Cluster:
             fanout=self.fanout,
             progress=lambda text: None,
         )
-        with mock.patch.object(guards, "guard_states", lambda _: {"guard example": "attached"}):
+        with mock.patch.object(
+            guard_status, "guard_states", lambda _: {"guard example": "attached"}
+        ):
             leader.call(first=True)
             examine(leader)
         leader.claim_report()

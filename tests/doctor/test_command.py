@@ -9,7 +9,7 @@ import pytest
 from trainguard.cli.main import main
 from trainguard.doctor.hostlist import expand_hosts
 from trainguard.doctor.job import Job, find_job
-from trainguard.files import InputError
+from trainguard.model.files import InputError
 
 SRUN = {
     "SLURM_PROCID": "9",

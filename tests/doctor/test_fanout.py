@@ -4,7 +4,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from trainguard.topology.fanout import Tree, bounded_shape
+from trainguard.topology.fanout import FanoutTree, bounded_shape
 
 shapes = st.lists(st.integers(1, 70), min_size=1, max_size=3).filter(lambda s: math.prod(s) < 400)
 fanouts = st.integers(2, 17)
@@ -27,7 +27,7 @@ def test_no_dimension_exceeds_the_limit_and_none_is_wasted(extent, fanout):
 @example([1021, 7], 8)
 @example([509], 2)
 def test_every_rank_is_reached_once_within_the_limit_at_logarithmic_depth(shape, fanout):
-    tree, reached, level, depth = Tree(shape, fanout), [], [0], -1
+    tree, reached, level, depth = FanoutTree(shape, fanout), [], [0], -1
     while level:
         reached += level
         depth += 1
@@ -41,21 +41,23 @@ def test_every_rank_is_reached_once_within_the_limit_at_logarithmic_depth(shape,
 
 @given(shapes, st.just(0) | fanouts)
 def test_the_walk_gives_the_tree_that_each_rank_finds(shape, fanout):
-    tree = Tree(shape, fanout)
+    tree = FanoutTree(shape, fanout)
     edges = sorted(tree.edges(), key=lambda edge: edge[1])
     assert edges == [(tree.family(rank)[0], rank) for rank in range(1, tree.size)]
 
 
 def test_one_link_enters_each_host():
-    entering = [child for parent, child in Tree([37, 8], 8).edges() if parent // 8 != child // 8]
+    entering = [
+        child for parent, child in FanoutTree([37, 8], 8).edges() if parent // 8 != child // 8
+    ]
     assert sorted(entering) == list(range(8, 37 * 8, 8))
 
 
 def test_with_no_limit_rank_0_leads_every_rank():
-    assert Tree([3, 4], 0).family(0) == (None, list(range(1, 12)))
+    assert FanoutTree([3, 4], 0).family(0) == (None, list(range(1, 12)))
 
 
 @pytest.mark.parametrize(("shape", "fanout"), [([4], 1), ([4], -2), ([0], 8)])
 def test_what_cannot_be_split_is_refused(shape, fanout):
     with pytest.raises(ValueError, match="cannot split"):
-        Tree(shape, fanout)
+        FanoutTree(shape, fanout)

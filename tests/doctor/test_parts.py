@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainguard.doctor.network import nccl_selects
 from trainguard.doctor.pairs import partner, round_count
-from trainguard.doctor.ranks import RankSet
-from trainguard.doctor.summary import MAX_VALUES, OTHERS, Summary
+from trainguard.doctor.probes.network import nccl_selects
+from trainguard.doctor.protocol.merged_facts import MAX_VALUES, OTHERS, Summary
+from trainguard.doctor.protocol.rank_sets import RankSet
 
 
 def merged(summaries):

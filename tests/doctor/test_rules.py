@@ -8,8 +8,8 @@ import pytest
 from tests.doctor.jobs import message, named
 from tests.doctor.simulation import Cluster
 from trainguard.cli.doctor_report import render
-from trainguard.doctor import guards
-from trainguard.doctor.summary import Summary
+from trainguard.doctor.probes import guard_status
+from trainguard.doctor.protocol.merged_facts import Summary
 from trainguard.runtime import session
 
 GPU = {"=GPU": "NVIDIA H100 80GB HBM3", "backend": "nccl"}
@@ -179,7 +179,7 @@ def test_a_guard_that_does_not_attach(state, fires):
 
 def test_a_node_that_was_too_slow_to_try_its_guards_is_not_checked():
     outcome = cluster().run()
-    outcome.guards.merge(Summary.of(2, {guards.LATE: ""}))
+    outcome.guards.merge(Summary.of(2, {guard_status.LATE: ""}))
     (late,) = json.loads(render(outcome, "json", False)[0])["not_checked"]
     assert late["reason"] == "rank 2 did not import the frameworks in time"
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainguard.runtime.roster import Roster, Seat
-from trainguard.runtime.tally import Tally
+from trainguard.runtime.ranks.comparison import Tally
+from trainguard.runtime.ranks.membership import Roster, Seat
 
 pytestmark = pytest.mark.frameworks
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainguard.toggles import MODES, Toggles
+from trainguard.engine.config import MODES, UserConfig
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +14,7 @@ def here(tmp_path, monkeypatch):
 
 
 def test_defaults():
-    toggles = Toggles({})
+    toggles = UserConfig({})
     assert (toggles.mode, toggles.fanout, toggles.problems) == ("repair", 8, [])
 
 
@@ -26,7 +26,7 @@ def test_a_file_in_a_parent_directory(tmp_path, name, head, saved):
     lines = ['mode = "Strict"', 'disable = ["megatron"]', 'rules.fsdp-hybrid-shard = "report"']
     text = "# größe\n" + "".join(f"{head}{line}\n" for line in lines)
     (tmp_path / name).write_bytes(saved(text).encode())
-    toggles = Toggles({})
+    toggles = UserConfig({})
     assert (toggles.mode, toggles.disabled, toggles.problems) == ("strict", {"megatron"}, [])
     assert toggles.mode_of("fsdp-hybrid-shard") == "report"
     assert name in toggles.mode_source
@@ -34,7 +34,7 @@ def test_a_file_in_a_parent_directory(tmp_path, name, head, saved):
 
 def test_variables_override_the_named_file_and_add_to_its_list(tmp_path):
     (tmp_path / "site.toml").write_text('mode = "strict"\ndisable = ["megatron"]\nfanout = 4\n')
-    toggles = Toggles(
+    toggles = UserConfig(
         {
             "TRAINGUARD_CONFIG": str(tmp_path / "site.toml"),
             "TRAINGUARD": " REPORT",
@@ -62,14 +62,14 @@ def test_variables_override_the_named_file_and_add_to_its_list(tmp_path):
 )
 def test_a_misspelling_names_the_nearest_toggle(tmp_path, env, text, meant):
     (tmp_path / "trainguard.toml").write_text(text)
-    toggles = Toggles(env)
+    toggles = UserConfig(env)
     [problem] = [*toggles.problems, *toggles.misspelt_names()]
     assert f"did you mean {meant!r}?" in problem
 
 
 def test_a_file_that_does_not_parse_is_named_and_nothing_is_repaired(tmp_path):
     (tmp_path / "trainguard.toml").write_text("\nmode = off\n")
-    toggles = Toggles({})
+    toggles = UserConfig({})
     [problem] = toggles.problems
     assert "trainguard.toml" in problem
     assert "line 2" in problem
@@ -77,13 +77,13 @@ def test_a_file_that_does_not_parse_is_named_and_nothing_is_repaired(tmp_path):
 
 
 def test_a_named_file_must_exist():
-    [problem] = Toggles({"TRAINGUARD_CONFIG": "absent.toml"}).problems
+    [problem] = UserConfig({"TRAINGUARD_CONFIG": "absent.toml"}).problems
     assert problem.startswith("absent.toml: No such file")
 
 
 def test_someone_elses_broken_pyproject_is_passed_over(tmp_path):
     (tmp_path / "pyproject.toml").write_text("[project")
-    assert Toggles({}).problems == []
+    assert UserConfig({}).problems == []
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can give a file away")
@@ -92,11 +92,11 @@ def test_a_strangers_file_in_a_folder_open_to_all_is_passed_over(tmp_path, folde
     (tmp_path / "trainguard.toml").write_text('mode = "strict"')
     os.chown(tmp_path / "trainguard.toml", 12345, -1)
     tmp_path.chmod(folder_mode)
-    assert Toggles({}).mode == mode
+    assert UserConfig({}).mode == mode
 
 
 @given(st.dictionaries(st.sampled_from(["TRAINGUARD", "TRAINGUARD_FANOUT"]), st.text()))
 def test_no_value_raises(env):
-    toggles = Toggles(env)
+    toggles = UserConfig(env)
     assert toggles.mode in MODES
     assert toggles.fanout != 1

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from tests.support.scripts import launch, read
-from trainguard.files import InputError
-from trainguard.holes import has_hole
+from trainguard.model.files import InputError
+from trainguard.model.holes import has_hole
 from trainguard.shell import limits
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from tests.support.scripts import findings, launch, line, read
-from trainguard.files import InputError
-from trainguard.rules import all_rules
+from trainguard.builtin.rules import all_rules
+from trainguard.model.files import InputError
 
 SPACE = "shell-space-after-backslash"
 COMMENT = "shell-comment-in-continuation"

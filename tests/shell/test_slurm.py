@@ -7,7 +7,7 @@ import pytest
 
 from tests.shell import slurm_oracle
 from tests.support.scripts import findings, launch, launches, line
-from trainguard.launchers.script import Cluster, read_command_line
+from trainguard.shell.script import Cluster, read_command_line
 
 
 def job(directives, body):

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.support.scripts import launch, launches, line, read
-from trainguard.holes import has_hole
-from trainguard.values import NotKnown, Unknown
+from trainguard.model.holes import has_hole
+from trainguard.model.settings import NotKnown, Unknown
 
 
 @pytest.fixture(autouse=True)

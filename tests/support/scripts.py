@@ -3,10 +3,10 @@
 import os
 import subprocess
 
-from trainguard.files import Document
-from trainguard.holes import shown
-from trainguard.launchers.script import Cluster, read_script
-from trainguard.values import Origin
+from trainguard.model.files import Document
+from trainguard.model.holes import shown
+from trainguard.model.settings import Origin
+from trainguard.shell.script import Cluster, read_script
 
 # Stands in for a launcher: one record for each call, with the arguments and the variable E.
 _RECORDER = """#!/bin/bash

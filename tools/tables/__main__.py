@@ -8,7 +8,7 @@ from typing import Any
 from packaging.version import Version
 
 from tools.tables.extraction import extractor_of, settings_of
-from trainguard.tables import Table
+from trainguard.frameworks.tables import Table
 
 
 def write(path: Path, by_release: dict[str, dict[str, Any]]) -> None:

@@ -11,7 +11,7 @@ import subprocess
 from packaging.version import Version
 
 from tools.tables.megatron_core import TABLE
-from trainguard.tables import Table
+from trainguard.frameworks.tables import Table
 
 _PARSERS = ("megatron/arguments.py", "megatron/training/arguments.py")
 
@@ -32,7 +32,7 @@ def main() -> None:
     numbered = [tag for tag in _git("tag").split() if re.fullmatch(r"core_v[\d.]+\d", tag)]
     old = [tag for tag in numbered if Version(tag[6:]) < Version(table.releases[0])]
     flags = set().union(*map(_flags, ["v2.0", "v2.5", "v2.6", *old])) - set(table.ever())
-    TABLE.with_name("bygone.json").write_text(json.dumps(sorted(flags), indent=0) + "\n")
+    TABLE.with_name("legacy_flags.json").write_text(json.dumps(sorted(flags), indent=0) + "\n")
     print(f"{len(flags)} flags")
 
 

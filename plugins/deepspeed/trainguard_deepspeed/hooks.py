@@ -37,7 +37,7 @@ def trainguard_rules() -> list[Rule]:
 
 @hookimpl
 def trainguard_read_config(document: Document, launch: Launch) -> bool | None:
-    from trainguard_deepspeed.readers.consumers import read_lone_config
+    from trainguard_deepspeed.readers.locate import read_lone_config
 
     return read_lone_config(document, launch)
 
@@ -58,7 +58,7 @@ def trainguard_read_launcher(command: Command, launch: Launch) -> bool | None:
 
 @hookimpl
 def trainguard_resolve(launch: Launch) -> None:
-    from trainguard_deepspeed.readers.consumers import resolve
+    from trainguard_deepspeed.readers.locate import resolve
 
     resolve(launch)
 

@@ -9,10 +9,10 @@ import os
 import sys
 from typing import Any
 
-from trainguard.checking import check
+from trainguard.checking.api import check
+from trainguard.checking.report import Report
 from trainguard.cli import formats
-from trainguard.files import InputError
-from trainguard.report import Report
+from trainguard.model.files import InputError
 
 
 def add_launch_options(parser: argparse.ArgumentParser) -> None:

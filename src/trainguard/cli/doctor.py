@@ -10,8 +10,8 @@ import sys
 
 import trainguard
 from trainguard.doctor.job import MAX_RANKS, find_job
-from trainguard.files import InputError
-from trainguard.toggles import Toggles
+from trainguard.engine.config import UserConfig
+from trainguard.model.files import InputError
 
 _LONGEST_TIMEOUT = 86400
 
@@ -34,7 +34,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    toggles = Toggles()
+    toggles = UserConfig()
     for problem in toggles.problems:
         print(f"trainguard: {problem}", file=sys.stderr)
     fanout = toggles.fanout if options.fanout is None else options.fanout

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import importlib
 
-from trainguard.files import InputError
-from trainguard.suggest import did_you_mean, either
+from trainguard.model.files import InputError
+from trainguard.util.suggest import did_you_mean, either
 
 _CHOICES = ("memory", "all_reduce", "all_gather", "reduce_scatter", "alltoall")
 

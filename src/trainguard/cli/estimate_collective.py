@@ -6,12 +6,12 @@ import argparse
 import json
 from typing import Any
 
-from trainguard.cost.collectives import CollectiveTime, collective_time
-from trainguard.cost.network import FABRICS, Network
+from trainguard.cost.collectives.estimate import CollectiveTime, collective_time
+from trainguard.cost.collectives.network import FABRICS, Network
 from trainguard.cost.units import parse_bytes, show_bytes, show_seconds
-from trainguard.files import InputError
 from trainguard.hardware import find_gpu
-from trainguard.suggest import did_you_mean
+from trainguard.model.files import InputError
+from trainguard.util.suggest import did_you_mean
 
 _NO_NETWORK = ("none", "nvlink")
 _FABRIC_NAMES = {"infiniband": "ib", "ethernet": "tcp"}

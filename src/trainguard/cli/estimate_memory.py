@@ -6,17 +6,17 @@ import argparse
 import json
 from typing import Any
 
-from trainguard.checking import read_launches
+from trainguard.checking.api import read_launches
 from trainguard.cli.check import add_launch_options, launch_options
 from trainguard.cli.formats import printable
-from trainguard.cost.describing import describe
-from trainguard.cost.memory import estimate_memory
+from trainguard.cost.collect import describe
+from trainguard.cost.memory.estimate import estimate_memory
 from trainguard.cost.units import show_bytes
 from trainguard.cost.workload import Workload
-from trainguard.files import InputError
-from trainguard.holes import shown
-from trainguard.launch import Launch
-from trainguard.values import NotKnown, Setting, Settings, Unknown
+from trainguard.model.files import InputError
+from trainguard.model.holes import shown
+from trainguard.model.launch import Launch
+from trainguard.model.settings import NotKnown, Setting, Settings, Unknown
 
 _ASSUMED_SEQ_LEN = 2048
 _MOST = 10**8

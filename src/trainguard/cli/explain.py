@@ -2,10 +2,10 @@
 
 import argparse
 
-from trainguard.files import InputError
-from trainguard.manual import page_of
-from trainguard.registry import load_registry
-from trainguard.suggest import did_you_mean
+from trainguard.engine.registry import load_registry
+from trainguard.engine.rule_docs import page_of
+from trainguard.model.files import InputError
+from trainguard.util.suggest import did_you_mean
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

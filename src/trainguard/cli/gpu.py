@@ -10,7 +10,7 @@ from trainguard.cost.units import show_bytes
 from trainguard.hardware import Gpu, supports
 from trainguard.hardware.capabilities import FEATURES
 from trainguard.hardware.catalogue import Entry, entries, find_entry
-from trainguard.values import NotKnown
+from trainguard.model.settings import NotKnown
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 
 from trainguard import __version__
-from trainguard.files import InputError
-from trainguard.suggest import did_you_mean
+from trainguard.model.files import InputError
+from trainguard.util.suggest import did_you_mean
 
 COMMANDS = {
     "check": "judge a launch script or config before it is submitted",

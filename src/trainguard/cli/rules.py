@@ -3,8 +3,8 @@
 import argparse
 import json
 
-from trainguard.manual import facts_of, summary_of
-from trainguard.registry import load_registry
+from trainguard.engine.registry import load_registry
+from trainguard.engine.rule_docs import facts_of, summary_of
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

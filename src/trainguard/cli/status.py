@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainguard import __version__, _boot
-from trainguard.registry import installed_plugins
-from trainguard.runtime import session, voice
-from trainguard.runtime.inspection import attached_guards
-from trainguard.values import NotKnown
-from trainguard.versions import Versions
+from trainguard.engine.registry import installed_plugins
+from trainguard.model.settings import NotKnown
+from trainguard.model.versions import Versions
+from trainguard.runtime import reporter, session
+from trainguard.runtime.guard_status import attached_guards
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def _gather() -> dict[str, Any]:
     hooked = any(isinstance(finder, _boot.Finder) for finder in sys.meta_path)
     problems = [*toggles.problems, *toggles.misspelt_names()]
     for problem in problems:
-        voice.mark_said(f"trainguard: {problem}")
+        reporter.mark_said(f"trainguard: {problem}")
     if not hooked and toggles.mode != "off":
         problems.append("trainguard.pth did not run, so a job must call trainguard.activate()")
     versions = Versions(registry.frameworks)

@@ -1,7 +1,7 @@
 """What a launch costs: the memory of each GPU, and the time of its collectives."""
 
+from trainguard.cost.explain import quote_sharding, quote_wrapping
 from trainguard.cost.model import Experts, Latent, Model
-from trainguard.cost.sharding import quote_sharding, quote_wrapping
 from trainguard.cost.workload import (
     Gathering,
     Lora,

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trainguard.cost.model import Experts, Latent, Model
-from trainguard.files import Document, Files, InputError
+from trainguard.model.files import Document, Files, InputError
 
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "num_key_value_heads": 4}
 # A config that is nested in another is saved without its defaults.

@@ -2,8 +2,8 @@
 
 import re
 
-from trainguard.files import InputError
-from trainguard.suggest import did_you_mean
+from trainguard.model.files import InputError
+from trainguard.util.suggest import did_you_mean
 
 _UNITS = {"B": 1} | {
     prefix + suffix: base**power

@@ -6,7 +6,7 @@ import itertools
 import math
 import re
 
-from trainguard.files import InputError
+from trainguard.model.files import InputError
 
 MAX_HOSTS = 1 << 17
 

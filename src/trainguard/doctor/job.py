@@ -6,8 +6,8 @@ import os
 from typing import NamedTuple
 
 from trainguard.doctor.hostlist import expand_hosts
-from trainguard.files import InputError
-from trainguard.runtime.identity import integer_variable, ranks_on_node
+from trainguard.model.files import InputError
+from trainguard.runtime.rank_info import integer_variable, ranks_on_node
 
 MAX_RANKS = 1 << 18
 # Slurm gives its batch and interactive steps numbers from here on.

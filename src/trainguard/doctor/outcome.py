@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from trainguard.cost.collectives import bus_bytes
-from trainguard.doctor.board import Seat
-from trainguard.doctor.ranks import RankSet
-from trainguard.doctor.summary import Summary
-from trainguard.topology.minority import name_ranks
-from trainguard.values import Unknown
+from trainguard.cost.collectives.estimate import bus_bytes
+from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.rank_sets import RankSet
+from trainguard.doctor.protocol.store import Seat
+from trainguard.model.settings import Unknown
+from trainguard.topology.outliers import name_ranks
 
 UNFINISHED = Unknown("the run ended before this test")
 

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
-from trainguard.doctor.board import Order
-from trainguard.doctor.clock import Background
-from trainguard.doctor.summary import Summary
+from trainguard.doctor.protocol.clock import Background
+from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.store import Order
 
 if TYPE_CHECKING:
-    from trainguard.doctor.fabric import Fabric
+    from trainguard.doctor.protocol.process_groups import Fabric
 
 
 class Trial(NamedTuple):

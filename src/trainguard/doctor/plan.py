@@ -6,8 +6,8 @@ from collections import Counter
 from typing import Any
 
 from trainguard.doctor import pairs
-from trainguard.topology.fanout import Tree
-from trainguard.topology.minority import name_ranks
+from trainguard.topology.fanout import FanoutTree
+from trainguard.topology.outliers import name_ranks
 
 # One healthy summary, rounded up; benchmarks/doctor.py measures it.
 SUMMARY_BYTES = 2000
@@ -15,7 +15,7 @@ _SHOWN_RANKS = 32
 
 
 def plan(nodes: int, gpus_per_node: int, fanout: int) -> dict[str, Any]:
-    tree = Tree([nodes, gpus_per_node], fanout)
+    tree = FanoutTree([nodes, gpus_per_node], fanout)
     parents: list[int | None] = [None] * tree.size
     depths, links = [0] * tree.size, [0] * tree.size
     for parent, child in tree.edges():

@@ -17,16 +17,16 @@ from collections.abc import Callable
 from time import monotonic
 from typing import NoReturn
 
-from trainguard.doctor import network
-from trainguard.doctor.board import Seat
-from trainguard.doctor.clock import SHORTEST_STEP, Background, Clock, poll
 from trainguard.doctor.job import Job
-from trainguard.doctor.member import Member, cause
 from trainguard.doctor.outcome import Outcome
-from trainguard.doctor.participant import LeftOut, Participant
-from trainguard.doctor.ranks import RankSet
-from trainguard.doctor.survey import own_seat, survey
-from trainguard.runtime.identity import node_name
+from trainguard.doctor.probes import network
+from trainguard.doctor.probes.host_facts import own_seat, survey
+from trainguard.doctor.protocol.clock import SHORTEST_STEP, Background, Clock, poll
+from trainguard.doctor.protocol.failover import LeftOut, Participant
+from trainguard.doctor.protocol.rank_sets import RankSet
+from trainguard.doctor.protocol.store import Seat
+from trainguard.doctor.protocol.worker import Member, cause
+from trainguard.runtime.rank_info import node_name
 
 # A cold import from a shared file system can take minutes, and is not counted in the timeout.
 _IMPORT_SECONDS = 600.0
@@ -74,7 +74,7 @@ class Process:
     def _work(self) -> int:
         job, clock = self._job, self._clock
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # it logs every wait that times out
-        from trainguard.doctor.fabric import Fabric
+        from trainguard.doctor.protocol.process_groups import Fabric
 
         clock.restart(clock.timeout)
         if job.master:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from trainguard.hardware.gpu import Gpu
-from trainguard.values import NotKnown, Unknown
+from trainguard.model.gpu import Gpu
+from trainguard.model.settings import NotKnown, Unknown
 
 # The first compute capability with each. From "fp8" on, these are Transformer Engine's own tests.
 _SINCE = {

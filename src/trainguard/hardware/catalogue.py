@@ -7,9 +7,9 @@ import os
 import re
 from typing import NamedTuple
 
-from trainguard.files import InputError
-from trainguard.hardware.gpu import Gpu
-from trainguard.suggest import did_you_mean
+from trainguard.model.files import InputError
+from trainguard.model.gpu import Gpu
+from trainguard.util.suggest import did_you_mean
 
 # Words that tell no GPU from another.
 _FILLER = {"nvidia", "tesla", "geforce", "rtx", "amd", "instinct", "gpu", "tensor", "core"}

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from trainguard.hardware.catalogue import match
-from trainguard.hardware.gpu import Gpu
+from trainguard.model.gpu import Gpu
 
 
 def gpu_from_properties(properties: Any) -> Gpu:

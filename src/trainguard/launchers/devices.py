@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from trainguard.command import Placement
-from trainguard.topology.nodes import Rendezvous, Topology
-from trainguard.values import Setting, Settings, derive
+from trainguard.model.command import Placement
+from trainguard.model.settings import Setting, Settings, derive
+from trainguard.model.topology import Rendezvous, Topology
 
 _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 

@@ -6,10 +6,10 @@ import sys
 from types import ModuleType
 
 from trainguard import _boot
-from trainguard.containment import contained
 from trainguard.hookspecs import Guard
 from trainguard.runtime import session
 from trainguard.runtime.patching import Patch
+from trainguard.util.internal_errors import contained
 
 _started = False
 _waiting: dict[str, list[Guard]] = {}
@@ -23,7 +23,7 @@ def activate() -> None:
         with contained("activation"):
             _start()
             if "torch.distributed" in sys.modules and session.toggles().mode != "off":
-                from trainguard.runtime import exchange
+                from trainguard.runtime.ranks import exchange
 
                 exchange.join(None)
 
@@ -32,7 +32,7 @@ def deactivate() -> None:
     """Take every guard off again. Repairs that were already made stay."""
     global _started
     _boot.uninstall()
-    if exchange := sys.modules.get("trainguard.runtime.exchange"):
+    if exchange := sys.modules.get("trainguard.runtime.ranks.exchange"):
         exchange.leave()
     while patches:
         patches.popitem()[1].remove()
@@ -63,7 +63,7 @@ def reason_to_stand_down(guard: Guard) -> str | None:
     if guard.rules and all(toggles.mode_of(rule) == "off" for rule in guard.rules):
         return "its rules are off"
     if guard.package and guard.versions:
-        from trainguard.versions import installed_version, matches, release
+        from trainguard.model.versions import installed_version, matches, release
 
         version = installed_version(guard.package)
         if version is None:
@@ -82,7 +82,7 @@ def _start() -> None:
     if toggles.mode == "off":
         return
     for problem in (*toggles.problems, *toggles.misspelt_names()):
-        from trainguard.runtime.voice import say_once
+        from trainguard.runtime.reporter import say_once
 
         say_once(f"trainguard: {problem}")
     for _, guard in session.registry().guards:

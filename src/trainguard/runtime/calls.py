@@ -8,8 +8,8 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from trainguard.containment import report_failure
 from trainguard.hookspecs import Guard
+from trainguard.util.internal_errors import report_failure
 
 
 class LaunchStopped(RuntimeError):

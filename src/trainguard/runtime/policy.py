@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection
 
-from trainguard.engine import apply_rules
-from trainguard.findings import Finding, Repair
-from trainguard.launch import Launch
-from trainguard.runtime import session, voice
+from trainguard.engine.rule import apply_rules
+from trainguard.model.findings import Finding, Repair
+from trainguard.model.launch import Launch
+from trainguard.runtime import reporter, session
 from trainguard.runtime.calls import LaunchStopped
 
 
@@ -34,7 +34,7 @@ def enforce(
         for rule in session.registry().rules.values()
         if (only is None or rule.id in only) and toggles.mode_of(rule.id) != "off"
     ]
-    announce = functools.partial(voice.announce, launch=launch, sole_witness=sole_witness)
+    announce = functools.partial(reporter.announce, launch=launch, sole_witness=sole_witness)
     due: list[Repair] = []
     stoppers: list[Finding] = []
     reported: list[str] = []
@@ -53,7 +53,7 @@ def enforce(
             reported.append(finding.rule)
             announce(finding, "reported")
     for rule_id in reported if launch.launcher else ():
-        voice.hand_down(rule_id)
+        reporter.hand_down(rule_id)
     if stoppers:
         # Every rank carries the cause, since a launcher shows only the first one to fail.
         raise LaunchStopped(" ".join(f"{each.rule}: {each.message}" for each in stoppers))

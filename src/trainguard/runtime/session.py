@@ -2,13 +2,13 @@
 
 import functools
 
-from trainguard.registry import Registry, load_registry
-from trainguard.toggles import Toggles
+from trainguard.engine.config import UserConfig
+from trainguard.engine.registry import Registry, load_registry
 
 
 @functools.cache
-def toggles() -> Toggles:
-    return Toggles()
+def toggles() -> UserConfig:
+    return UserConfig()
 
 
 def registry() -> Registry:

@@ -1,1 +1,1 @@
-"""A bash reader that executes nothing and writes nothing. `launchers.script` is its entrance."""
+"""A bash reader that executes nothing and writes nothing. `script.read_script` is its entry."""

@@ -24,7 +24,7 @@ def _split(extent: int, fanout: int) -> list[int]:
     return [*parts, extent]
 
 
-class Tree:
+class FanoutTree:
     """The ranks of a mesh, in row-major order, with rank 0 at the root.
 
     Each dimension of the bounded shape cuts a block of ranks into smaller ones. A block is led by

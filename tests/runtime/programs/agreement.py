@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from trainguard.live import agreed_nodes, must_agree, unanimous
-from trainguard.runtime import exchange
+from trainguard.runtime.ranks import exchange
 
 
 def compare(groups=1):

@@ -12,8 +12,8 @@ from trainguard.api import Setting, Settings, Unknown
 from trainguard.live import Call, must_agree
 from trainguard_deepspeed.config import BATCH_KEYS, Config
 from trainguard_deepspeed.guards.facts import config_from, judge, worker_launch
-from trainguard_deepspeed.readers import filling
-from trainguard_deepspeed.readers.consumers import under_trainer
+from trainguard_deepspeed.readers import auto_values
+from trainguard_deepspeed.readers.locate import under_trainer
 from trainguard_deepspeed.rules.judging import is_secret
 
 # What holds of a config however the program goes on to complete it.
@@ -132,7 +132,7 @@ def before_trainer_fills(call: Call) -> None:
 def _trainer_settings(arguments: Any) -> Settings:
     settings = Settings()
     for field in dataclasses.fields(arguments):
-        if field.name in filling.TRAINER_ARGUMENTS:
+        if field.name in auto_values.TRAINER_ARGUMENTS:
             raw = getattr(arguments, field.name)
             given = raw != field.default
             settings[field.name] = Setting(
@@ -147,7 +147,7 @@ def after_plugin(call: Call) -> None:
         return
     config = config_from(worker_launch(), plugin.deepspeed_config, "accelerate", "the config")
     if config is not None:
-        filling.leave_to_the_job(config)
+        auto_values.leave_to_the_job(config)
         judge(config, _SETTLED_EARLY)
 
 

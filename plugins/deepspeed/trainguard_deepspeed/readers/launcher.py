@@ -24,7 +24,7 @@ from trainguard.api import (
 from trainguard.launchers import build_topology
 from trainguard.topology import Node, Rendezvous, Topology
 from trainguard_deepspeed.readers.backends import spreads
-from trainguard_deepspeed.readers.selection import Selection
+from trainguard_deepspeed.readers.resources import Selection
 from trainguard_deepspeed.releases import Facts, Release, possible_releases, table
 
 LAUNCHER = "deepspeed.launcher"

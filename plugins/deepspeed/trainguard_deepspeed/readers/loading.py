@@ -15,7 +15,7 @@ from trainguard.api import (
     error,
 )
 from trainguard_deepspeed.config import Config, Consumer
-from trainguard_deepspeed.readers.grammar import SyntaxFault, parse
+from trainguard_deepspeed.readers.parse import SyntaxFault, parse
 
 # Comments, then the first key of an object, whose braces Hjson makes optional.
 _COMMENT = r"(?:#|//)[^\r\n]*[\r\n]|/\*(?:[^*]|\*(?!/))*\*/"

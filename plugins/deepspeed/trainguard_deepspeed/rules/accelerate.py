@@ -7,8 +7,8 @@ from typing import Any
 
 from trainguard.api import Finding, Launch, Setting, Settings, error, rule, warning
 from trainguard_deepspeed.config import BATCH, MICRO, Config
-from trainguard_deepspeed.readers.consumers import accelerate_config_file, uses_accelerate_plugin
-from trainguard_deepspeed.readers.filling import ACCELERATE_OPTIONS
+from trainguard_deepspeed.readers.auto_values import ACCELERATE_OPTIONS
+from trainguard_deepspeed.readers.locate import accelerate_config_file, uses_accelerate_plugin
 from trainguard_deepspeed.rules.judging import on_config, spelt
 from trainguard_deepspeed.rules.precision import model_dtype
 

@@ -10,7 +10,7 @@ from trainguard.api import Document, Finding, Launch, error, has_hole, rule, war
 from trainguard_deepspeed.readers.backends import backend_of
 from trainguard_deepspeed.readers.hosts import is_utf8, lines_of
 from trainguard_deepspeed.readers.launcher import LAUNCHER, spreading
-from trainguard_deepspeed.readers.selection import Selection
+from trainguard_deepspeed.readers.resources import Selection
 
 _FORWARDED = ("NCCL", "PYTHON", "MLFLOW", "MV2", "UCX")
 # Variables that libraries read inside a worker. Others may be meant for the script alone.

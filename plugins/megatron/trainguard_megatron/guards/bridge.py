@@ -12,7 +12,7 @@ from trainguard.live import Call, enforce
 from trainguard_megatron.guards import dispatch
 from trainguard_megatron.readers import objects
 from trainguard_megatron.rules.bridge import GATE, NAME, REFUSED, pointer
-from trainguard_megatron.rules.limits import LIBRARIES
+from trainguard_megatron.rules.deepep_limits import LIBRARIES
 
 
 class _HeldLog(logging.Filter):

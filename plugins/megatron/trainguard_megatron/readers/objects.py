@@ -13,8 +13,8 @@ from trainguard.api import Launch, Setting, Settings, Unknown
 from trainguard.live import live_launch
 from trainguard_megatron.args import SECTION, Program
 from trainguard_megatron.hooks import CORE
-from trainguard_megatron.readers.dialect import has_stock_name
 from trainguard_megatron.readers.schema import SIZES, schema
+from trainguard_megatron.readers.script_kind import has_stock_name
 
 # The fields of TransformerConfig whose flags have another `dest`.
 _DESTS = {

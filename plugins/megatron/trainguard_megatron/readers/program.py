@@ -22,20 +22,26 @@ from trainguard.api import (
 )
 from trainguard_megatron import sizes
 from trainguard_megatron.args import SECTION, Args, Program
-from trainguard_megatron.readers import dialect, slips
-from trainguard_megatron.readers.schema import RETIRED, SIZES, bygone_flags, schema
+from trainguard_megatron.readers import script_kind, unknown_flags
+from trainguard_megatron.readers.schema import RETIRED, SIZES, legacy_flags, schema
 
 _NUMBERS = {"int": (int, "a whole number"), "float": (float, "a number")}
 
 
 def read_program(launch: Launch) -> None:
     command = launch.program
-    if command is None or not command.words or not dialect.is_megatron(command):
+    if command is None or not command.words or not script_kind.is_megatron(command):
         return
     words = (*_added_by_launcher(launch), *_with_paths_closed(command.words[1:]))
-    unknown = list(filter(slips.in_no_release, words))
-    meant = {name: flag for name in map(slips.name_of, unknown) if (flag := slips.intended(name))}
-    program = dialect.identify(launch, command, set(map(slips.name_of, unknown)) - set(meant))
+    unknown = list(filter(unknown_flags.in_no_release, words))
+    meant = {
+        name: flag
+        for name in map(unknown_flags.name_of, unknown)
+        if (flag := unknown_flags.intended(name))
+    }
+    program = script_kind.identify(
+        launch, command, set(map(unknown_flags.name_of, unknown)) - set(meant)
+    )
     known = schema(program.release.value if program.release.known else None)
     # A slip is read as it was meant, so that it draws one finding and not those that follow.
     aliases = {name: known.flags[flag] for name, flag in meant.items() if flag in known.flags}
@@ -45,7 +51,9 @@ def read_program(launch: Launch) -> None:
         return
     launch.private[SECTION] = program
     _notice_refusals(launch, program, parsed, unknown, meant)
-    for finding in slips.malformed(command.words, parsed) if program.kind == "stock" else ():
+    for finding in (
+        unknown_flags.malformed(command.words, parsed) if program.kind == "stock" else ()
+    ):
         launch.notice("megatron-flag-value", finding)
 
     gap = parsed.settings.gap
@@ -94,15 +102,15 @@ def _notice_refusals(
         reason, remedy = program.release.unknown or Unknown("it runs a fork")
         launch.unread.append(Unknown(f"Megatron's own limits were left out, as {reason}", remedy))
         return
-    bygone = bygone_flags() - set(meant)
-    unknown = [word for word in unknown if slips.name_of(word) not in bygone]
-    for finding in slips.unknown_flags(unknown, meant, program):
+    bygone = legacy_flags() - set(meant)
+    unknown = [word for word in unknown if unknown_flags.name_of(word) not in bygone]
+    for finding in unknown_flags.unknown_flags(unknown, meant, program):
         launch.notice("megatron-unknown-flag", finding)
     if not program.release.known:
         return
     for word in parsed.unrecognized:
         if word not in unknown:
-            finding = slips.out_of_release(
+            finding = unknown_flags.out_of_release(
                 word, program.release.value, stock=program.kind == "stock"
             )
             launch.notice("megatron-flag-not-in-release", finding)

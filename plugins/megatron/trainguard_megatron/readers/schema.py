@@ -53,9 +53,9 @@ def table() -> Table:
 
 
 @functools.cache
-def bygone_flags() -> frozenset[str]:
+def legacy_flags() -> frozenset[str]:
     """Those that Megatron-LM dropped before the first release of the table."""
-    with open(os.path.join(_DATA, "bygone.json"), "rb") as file:
+    with open(os.path.join(_DATA, "legacy_flags.json"), "rb") as file:
         return frozenset(json.load(file))
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from trainguard.api import Finding, Launch, Repair, error, rule, warning
 from trainguard.hardware import Gpu
 from trainguard_megatron.args import Args
+from trainguard_megatron.rules.deepep_limits import LIBRARIES, broken_limits
 from trainguard_megatron.rules.flex import JOB
-from trainguard_megatron.rules.limits import LIBRARIES, broken_limits
 
 NAME, REFUSED = "megatron-bridge-gpu-name", "megatron-bridge-gpu-refused"
 # A section. "backend" is what was asked for, and "stage" is "apply" or "validate" if that function

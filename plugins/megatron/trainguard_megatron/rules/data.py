@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trainguard.api import Finding, error, warning
 from trainguard_megatron.args import Args, blame, megatron_rule
-from trainguard_megatron.rules.demands import excludes, is_set, needs
+from trainguard_megatron.rules.constraints import excludes, is_set, needs
 
 _BPE = "GPT2BPETokenizer"
 _FROM_A_MODEL = (

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from trainguard.api import Finding, error
 from trainguard_megatron import sizes
 from trainguard_megatron.args import Args, megatron_rule, spelt
-from trainguard_megatron.rules.demands import excludes, needs
+from trainguard_megatron.rules.constraints import excludes, needs
 
 _DETERMINISTIC_ALGORITHMS = ("Ring", "Tree", "CollnetDirect", "CollnetChain", "^NVLS")
 # A switch, the setting that it needs in every release that has it, and the values that will do.

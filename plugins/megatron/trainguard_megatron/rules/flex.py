@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainguard.api import Finding, Repair, error, warning
 from trainguard_megatron import sizes
 from trainguard_megatron.args import Args, blame, megatron_rule, spelt
-from trainguard_megatron.rules.limits import LIBRARIES, broken_limits
+from trainguard_megatron.rules.deepep_limits import LIBRARIES, broken_limits
 
 UNFIT = "megatron-flex-unfit"
 # A section of facts that only a guard has. "unanimous": every rank runs trainguard.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainguard.api import Finding, either, error, nearest_divisors, warning
 from trainguard_megatron import sizes
 from trainguard_megatron.args import Args, blame, megatron_rule, spelt
-from trainguard_megatron.rules.demands import needs
+from trainguard_megatron.rules.constraints import needs
 from trainguard_megatron.rules.model import unshardable
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from trainguard.api import Finding, either, error, nearest_divisors
 from trainguard_megatron import sizes
 from trainguard_megatron.args import Args, megatron_rule, spelt
-from trainguard_megatron.rules.demands import excludes, needs
+from trainguard_megatron.rules.constraints import excludes, needs
 
 _STATE_TYPES = ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
 

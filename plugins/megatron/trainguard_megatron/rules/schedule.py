@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trainguard.api import Finding, error
 from trainguard_megatron.args import Args, megatron_rule, spelt
-from trainguard_megatron.rules.demands import excludes, needs
+from trainguard_megatron.rules.constraints import excludes, needs
 
 _NO_MESSAGE = "so Megatron fails with an empty message after it has built the model"
 

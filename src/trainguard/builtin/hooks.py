@@ -1,0 +1,42 @@
+"""The core's own hooks: it registers as any plugin does."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from trainguard.hookspecs import Guard, hookimpl
+
+if TYPE_CHECKING:
+    from trainguard.engine.rule import Rule
+    from trainguard.model.command import Command
+    from trainguard.model.launch import Launch
+
+
+@hookimpl
+def trainguard_rules() -> list[Rule]:
+    from trainguard.builtin.rules import all_rules
+
+    return all_rules()
+
+
+@hookimpl(trylast=True)
+def trainguard_read_launcher(command: Command, launch: Launch) -> bool | None:
+    from trainguard.builtin import torchrun, training_clis
+    from trainguard.launchers import plain_python
+
+    readers = (torchrun.read_torchrun, training_clis.read_frontend, plain_python.read_bare)
+    return any(read(command, launch) for read in readers) or None
+
+
+@hookimpl
+def trainguard_guards() -> list[Guard]:
+    c10d, exchange = "torch.distributed.distributed_c10d", "trainguard.runtime.ranks.exchange"
+    return [
+        Guard(
+            "join-ranks",
+            f"{c10d}:init_process_group",
+            before=f"{exchange}:before_init",
+            after=f"{exchange}:after_init",
+        ),
+        Guard("leave-ranks", f"{c10d}:destroy_process_group", before=f"{exchange}:before_destroy"),
+    ]

@@ -1,0 +1,1 @@
+"""`trainguard.check`: applies the rules to what was read, and builds the report."""

@@ -1,0 +1,1 @@
+"""Estimates the time of NCCL's collectives."""

@@ -1,0 +1,1 @@
+"""Estimates the memory of the fullest GPU."""

@@ -1,0 +1,1 @@
+"""What one rank finds out about its own host."""

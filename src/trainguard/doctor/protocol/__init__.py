@@ -1,0 +1,1 @@
+"""How the doctor's ranks exchange steps and results through the job's store."""

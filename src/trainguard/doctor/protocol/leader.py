@@ -1,0 +1,140 @@
+"""Issues orders and collects the answers, whichever ranks die on the way."""
+
+from __future__ import annotations
+
+import functools
+import secrets
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from trainguard.checking.report import counted
+from trainguard.doctor.outcome import Outcome
+from trainguard.doctor.protocol.clock import SHORTEST_STEP, Background, Clock
+from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.rank_sets import RankSet
+from trainguard.doctor.protocol.store import Order
+from trainguard.doctor.protocol.worker import Member
+
+# Parts of the timeout.
+ARRIVAL, _MERGING, _ROLL = 1 / 2, 1 / 8, 1 / 16
+_RETRIES = 3
+_REPORT_SECONDS = 15.0
+
+
+class Deposed(Exception):
+    """Another rank has issued the next order."""
+
+
+class Leader:
+    def __init__(
+        self,
+        member: Member,
+        clock: Clock,
+        outcome: Outcome,
+        *,
+        after: int,
+        shape: list[int],
+        fanout: int,
+        progress: Callable[[str], None],
+    ) -> None:
+        """`after` is the number of the last order in the log."""
+        self.board, self.clock, self.outcome = member.board, clock, outcome
+        self.run = secrets.token_hex(4)
+        self.members = RankSet.span(0, outcome.world_size)
+        self._member, self.number, self._progress = member, after, progress
+        self._shape, self._fanout = shape, fanout
+        self._links: int | None = None
+
+    def call(self, first: bool) -> None:
+        """Start a run. A rank that takes over does not wait long, since the others already have."""
+        start, everyone = monotonic(), self.members
+        seconds = max(SHORTEST_STEP, self.clock.timeout * (ARRIVAL if first else _ROLL))
+        self._roll("call", seconds, self.clock.last_call)
+        self.outcome.present, self.outcome.missing = self.members, everyone - self.members
+        self.outcome.waited += monotonic() - start
+        self.outcome.host_count = self.board.node_count(self.run)
+        self._links = None if self.board.has(f"{self.run}/no-gloo") else self.number + 1
+
+    def collect(self, task: str, seconds: float = 0, **details: Any) -> Summary:
+        """Have every member do a task, and merge the results. `members` loses those that die.
+
+        If any rank goes unheard, a roll call tells the dead from those behind them, and the living
+        merge again over a new tree: first on fresh links, then through the store.
+        """
+        number, before = self.number + 1, self.members
+        self._progress(f"{task}: {counted(len(self.members), 'rank')}")
+        for retry in range(_RETRIES + 1):
+            if retry == 1 and self._links and not self.clock.hurried:
+                self._links = self.number + 1
+            elif retry:
+                self._links = None
+            summary = self._merge(task, number, 0 if retry else seconds, details)
+            if summary.heard == self.members:
+                break
+            self._roll("roll", self.clock.step(self.clock.timeout * _ROLL))
+        if dead := before - self.members:
+            self.outcome.dead[task] = self.outcome.dead.get(task, RankSet()) | dead
+        return summary
+
+    def claim_report(self) -> None:
+        """Only one rank can issue this order, so only one reports."""
+        self._issue("report", _REPORT_SECONDS)
+        self.clock.renew(_REPORT_SECONDS)
+
+    def dismiss(self, status: int) -> Order:
+        return self._issue("end", self.clock.step(self.clock.timeout * _ROLL), status=status)
+
+    def _roll(self, task: str, seconds: float, hurried: float = SHORTEST_STEP) -> None:
+        order = self._issue(task, seconds)
+        self._member.obey(order)
+
+        def all_here(patience: float) -> bool:
+            if self.board.wait(f"{order.number}/all", patience):
+                return True
+            here = self.board.add(f"{order.number}/count", 0)
+            self._progress(f"waiting for ranks: {here} of {len(self.members)}")
+            return False
+
+        if not self._wait(all_here, order.seconds, hurried):
+            self.members = self.board.answered(order)
+
+    def _merge(self, task: str, of: int, seconds: float, details: dict[str, Any]) -> Summary:
+        merging = self.clock.step(self.clock.timeout * _MERGING)
+        order = self._issue(task, seconds, merging, of, **details)
+        work = Background(functools.partial(self._member.obey, order))
+        finished = self._wait(work.finished, seconds + merging + 0.5, SHORTEST_STEP + 0.5)
+        return (work.result() if finished else None) or Summary()
+
+    def _wait(self, ready: Callable[[float], bool], seconds: float, hurried: float) -> bool:
+        def ready_or_hurry(patience: float) -> bool:
+            if ready(patience):
+                return True
+            if self.board.has(f"{self.run}/hurry"):
+                self.clock.hurry()
+            return False
+
+        return self.clock.wait(ready_or_hurry, seconds, hurried)
+
+    def _issue(
+        self, task: str, seconds: float, merge_seconds: float = 0, of: int = 0, /, **details: Any
+    ) -> Order:
+        order = Order(
+            number=self.number + 1,
+            run=self.run,
+            leader=self._member.rank,
+            task=task,
+            seconds=round(seconds, 1),
+            merge_seconds=round(merge_seconds, 1),
+            left=round(self.clock.left, 1),
+            members=self.members.encode(),
+            shape=self._shape,
+            fanout=self._fanout,
+            links=self._links,
+            of=of,
+            details=details,
+        )
+        if not self.board.issue(order):
+            raise Deposed
+        self.number += 1
+        return order

@@ -1,0 +1,1 @@
+"""The rules that judge what `trainguard doctor` measured."""

@@ -1,0 +1,1 @@
+"""Rules, the plugins that declare them, and the user's configuration of both."""

@@ -1,0 +1,65 @@
+"""What each release of a framework accepts, from data that `tools/tables` extracts from them.
+
+The file is {"releases": [oldest, ..., newest], "entries": {key: [[first, last, facts], ...]}},
+where `first` and `last` index the releases and `facts` is any JSON object.
+"""
+
+from __future__ import annotations
+
+import bisect
+import json
+import os
+from typing import Any
+
+from packaging.version import Version
+
+from trainguard.model.versions import release
+
+Facts = dict[str, Any]
+
+
+class Table:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        with open(path, "rb") as file:
+            data = json.load(file)
+        self.releases: list[str] = data["releases"]
+        self._spans: dict[str, list[tuple[int, int, Facts]]] = data["entries"]
+        self._by_index: dict[int, dict[str, Facts]] = {}
+
+    def _index(self, version: Version) -> int:
+        """A release that was not extracted is taken to be like the one before it."""
+        return max(0, bisect.bisect_right(self.releases, version, key=release) - 1)
+
+    def at(self, version: Version) -> dict[str, Facts]:
+        """The entries of one release."""
+        index = self._index(version)
+        if index not in self._by_index:
+            self._by_index[index] = {
+                key: facts
+                for key, spans in self._spans.items()
+                for first, last, facts in spans
+                if first <= index <= last
+            }
+        return self._by_index[index]
+
+    def ever(self) -> dict[str, Facts]:
+        """Every entry of any release, as the last release that has it defines it."""
+        return {key: spans[-1][2] for key, spans in self._spans.items()}
+
+    def history(self, key: str) -> list[Facts | None]:
+        """Each form that an entry has had, and None if some release lacks it."""
+        spans = self._spans.get(key, [])
+        covered = sum(last - first + 1 for first, last, _ in spans)
+        return [facts for _, _, facts in spans] + [None] * (covered < len(self.releases))
+
+    def removed_in(self, key: str, version: Version) -> str | None:
+        """For a key that `version` lacks: the release that dropped it, if an earlier one had it."""
+        index = self._index(version)
+        ends = [last for _, last, _ in self._spans.get(key, []) if last < index]
+        return self.releases[ends[-1] + 1] if ends else None
+
+    def added_in(self, key: str, version: Version) -> str | None:
+        """For a key that `version` lacks: the next release that has it, if any."""
+        index = self._index(version)
+        starts = [first for first, _, _ in self._spans.get(key, []) if first > index]
+        return self.releases[starts[0]] if starts else None

@@ -1,0 +1,1 @@
+"""The data model: a launch, its settings, and the findings about it."""

@@ -1,0 +1,182 @@
+"""Values that know where they came from, and that may be unknown."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from trainguard.model.holes import HOLE, has_hole, shown
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Origin(NamedTuple):
+    """A place in a file. A command-line option or a live object has neither file nor line."""
+
+    file: str | None = None
+    line: int | None = None
+
+
+NOWHERE = Origin()
+
+
+class Unknown(NamedTuple):
+    """Stands in for a value. `reason` is a whole clause; `remedy` is what would settle it."""
+
+    reason: str
+    remedy: str | None = None
+
+    @classmethod
+    def within(cls, text: str) -> Unknown:
+        """Explain the first hole of `text`."""
+        found = HOLE.search(text)
+        label = found[1] if found else "?"
+        remedy = f"export {label} before checking" if label.isupper() else None
+        remedy = "give the script's arguments after --" if label.isdigit() else remedy
+        return cls(f"the value of ${{{label}}} is not known", remedy)
+
+
+class NotKnown(Exception):
+    """An unknown value was touched. The engine reports the rule as not checked."""
+
+    def __init__(self, unknown: Unknown) -> None:
+        super().__init__(unknown.reason)
+        self.unknown = unknown
+
+
+class Setting(Generic[T]):
+    """One value, under the name that the user spelt: `--num_gpus`, `zero_optimization.stage`.
+
+    `given` is false for a default or a derived value. `varies` is true if nodes or tasks get
+    different values, and `raw` is then that of the first task.
+    """
+
+    __slots__ = ("given", "name", "origin", "raw", "varies")
+
+    def __init__(
+        self,
+        name: str,
+        raw: T | Unknown,
+        origin: Origin = NOWHERE,
+        *,
+        given: bool = True,
+        varies: bool = False,
+    ) -> None:
+        self.name = name
+        self.raw = raw
+        self.origin = origin
+        self.given = given
+        self.varies = varies
+
+    @property
+    def unknown(self) -> Unknown | None:
+        if isinstance(self.raw, Unknown):
+            return self.raw
+        if isinstance(self.raw, str) and has_hole(self.raw):
+            return Unknown.within(self.raw)
+        return None
+
+    @property
+    def known(self) -> bool:
+        return self.unknown is None
+
+    @property
+    def value(self) -> T:
+        """The value. Raises NotKnown, which a rule need not catch."""
+        if unknown := self.unknown:
+            raise NotKnown(unknown)
+        return self.raw  # type: ignore[return-value]
+
+    def holding(self, raw: U | Unknown) -> Setting[U]:
+        """The same setting with another value."""
+        return Setting(self.name, raw, self.origin, given=self.given, varies=self.varies)
+
+    def convert(self, function: Callable[[T], U]) -> Setting[U]:
+        """Apply `function`. The result is unknown if this is, or if `function` refuses it."""
+        try:
+            return self.holding(function(self.value))
+        except NotKnown as error:
+            return self.holding(error.unknown)
+        except (TypeError, ValueError, OverflowError):
+            return self.holding(Unknown(f"{self} is not a valid value"))
+
+    def __str__(self) -> str:
+        """The setting as it reads in a message: `--lr 1e-4`, `--bf16`, `stage=3`."""
+        is_flag = self.name.startswith("-")
+        if isinstance(self.raw, Unknown) or (is_flag and isinstance(self.raw, bool)):
+            return self.name
+        if isinstance(self.raw, str):
+            text = shown(self.raw)
+        elif is_flag and isinstance(self.raw, list):
+            text = shown(" ".join(map(str, self.raw)))
+        else:
+            text = json.dumps(self.raw, default=str, ensure_ascii=False)
+        return f"{self.name}{' ' if is_flag else '='}{text}"
+
+    def __repr__(self) -> str:
+        return f"Setting({self.name!r}, {self.raw!r})"
+
+
+def derive(name: str, compute: Callable[[], T], origin: Origin = NOWHERE) -> Setting[T]:
+    """A value computed from other settings. It is unknown if `compute` touches an unknown one."""
+    try:
+        return Setting(name, compute(), origin, given=False)
+    except NotKnown as error:
+        return Setting(name, error.unknown, origin, given=False)
+
+
+class Settings:
+    """Settings by canonical key.
+
+    `gap` says why further settings may exist, as after an unknown `$EXTRA_ARGS`. With a gap, no
+    key can be called absent, so asking for one that is not here raises NotKnown.
+    """
+
+    __slots__ = ("entries", "gap", "origin")
+
+    def __init__(
+        self,
+        entries: Mapping[str, Setting[Any]] | None = None,
+        origin: Origin = NOWHERE,
+        gap: Unknown | None = None,
+    ) -> None:
+        self.entries = dict(entries or {})
+        self.origin = origin
+        self.gap = gap
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], origin: Origin = NOWHERE) -> Settings:
+        """Wrap plain values, such as those of a live object."""
+        return cls({key: Setting(key, raw, origin) for key, raw in values.items()}, origin)
+
+    def get(self, key: str) -> Setting[Any] | None:
+        """The setting, or None if it is certainly absent."""
+        setting = self.entries.get(key)
+        if setting is None and self.gap:
+            raise NotKnown(self.gap)
+        return setting
+
+    def setting(self, key: str, default: Any = None, name: str | None = None) -> Setting[Any]:
+        """The setting, or else its default, which is unknown under a gap. Never raises."""
+        if key in self.entries:
+            return self.entries[key]
+        return Setting(name or key, self.gap or default, self.origin, given=False)
+
+    def value(self, key: str, default: Any = None) -> Any:
+        setting = self.get(key)
+        return default if setting is None else setting.value
+
+    def __contains__(self, key: str) -> bool:
+        """Whether the key was seen. Use `get` to prove that it is absent."""
+        return key in self.entries
+
+    def __getitem__(self, key: str) -> Setting[Any]:
+        return self.entries[key]
+
+    def __setitem__(self, key: str, setting: Setting[Any]) -> None:
+        self.entries[key] = setting
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)

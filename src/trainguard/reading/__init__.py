@@ -1,0 +1,1 @@
+"""Turns an input into launches, by calling the plugins' readers in order."""

@@ -1,0 +1,134 @@
+"""`mpirun` and `mpiexec`, of Open MPI and of the MPICH family."""
+
+from __future__ import annotations
+
+import re
+from typing import TYPE_CHECKING
+
+from trainguard.model.command import UNKNOWN_NODE_COUNT, Placement
+from trainguard.model.holes import HOLE, has_hole
+from trainguard.model.settings import Setting, Unknown
+from trainguard.shell.commands.options import names
+from trainguard.shell.commands.slurm.job import export_count
+from trainguard.shell.commands.slurm.layout import counted, lay_out, requested_nodes
+from trainguard.shell.commands.slurm.options import Options
+from trainguard.shell.commands.slurm.srun import rank_among
+from trainguard.shell.evaluate.branches import Status
+from trainguard.shell.evaluate.streams import read_file
+from trainguard.shell.evaluate.tasks import run_tasks
+from trainguard.shell.syntax.text import origin_of
+
+if TYPE_CHECKING:
+    from trainguard.shell.evaluate.interpreter import Shell
+
+_MEANINGS = {
+    **dict.fromkeys(("n", "np", "c"), "ntasks"),
+    **dict.fromkeys(("N", "npernode", "ppn", "perhost"), "ntasks-per-node"),
+    **dict.fromkeys(("H", "host", "hosts"), "hosts"),
+    **dict.fromkeys(("hostfile", "machinefile", "f"), "hostfile"),
+}
+_TWO_VALUES = ("mca", "gmca", "prtemca", "pmixmca", "genv", "env")
+_ONE_VALUE = names(
+    "x map-by bind-to rank-by wdir wd prefix output-filename output rankfile rf cpu-bind d "
+    "depth envlist genvlist iface launcher bootstrap timeout npersocket cpus-per-proc path tune"
+)
+
+
+def mpirun(shell: Shell, words: list[str]) -> Status:
+    options, exports, command = _parse(words)
+    hosts = _listed_hosts(shell, options)
+    written = hosts and all(slots for _, slots in hosts) and len({slots for _, slots in hosts}) == 1
+    if hosts and written and not options.keys() & {"ntasks", "ntasks-per-node", "mapped"}:
+        # With no count, there is a rank for each slot.
+        listed = options.get("hosts") or options["hostfile"]
+        total = sum(int(slots) for _, slots in hosts)
+        options["ntasks"] = Setting(f"the slots of {listed.name}", str(total), listed.origin)
+    nodes = _nodes(shell, options, hosts)
+    layout = lay_out(options, nodes)
+    if not options.keys() & {"ntasks", "ntasks-per-node"} or "hidden" in options:
+        unknown = Unknown("how many ranks mpirun starts depends on the slots of its hosts")
+        layout = layout._replace(
+            tasks=layout.tasks.holding(unknown),
+            tasks_per_node=layout.tasks_per_node.holding(unknown),
+        )
+    job = shell.placement
+    allocated = job.allocated_nodes if job.allocated_nodes.known else layout.nodes
+    placement = Placement(
+        "mpirun", job.batch, allocated, layout.nodes, layout.tasks_per_node, job.gpus_per_node
+    )
+
+    def prepare(task: Shell, last: bool) -> None:
+        for name, value in exports.items():
+            task.state.export(name, value, origin_of(value))
+        ranks = rank_among(layout.tasks, last)
+        export_count(task, ranks, "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK")
+        local = rank_among(layout.tasks_per_node, last)
+        export_count(task, local, "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+        export_count(task, layout.tasks, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+        export_count(task, layout.tasks_per_node, "OMPI_COMM_WORLD_LOCAL_SIZE")
+        if job.batch and last:
+            # Under Slurm, ranks inherit these from the daemon that srun starts on their node.
+            export_count(task, Setting("node", Unknown("")), "SLURM_NODEID", "SLURM_PROCID")
+
+    return run_tasks(shell, command, placement, prepare)
+
+
+def _parse(words: list[str]) -> tuple[Options, dict[str, str], list[str]]:
+    options: Options = {}
+    exports: dict[str, str] = {}
+    position = 1
+    while position < len(words) - 1:
+        word = words[position]
+        if HOLE.fullmatch(word) and not words[position + 1].endswith(".py"):
+            options["hidden"] = Setting("mpirun", word)
+        elif not word.startswith("-"):
+            break
+        name, equals, value = word.lstrip("-").partition("=")
+        size = 2 if name in _TWO_VALUES else int(name in _MEANINGS or name in _ONE_VALUE)
+        values = [value] if equals else words[position + 1 : position + 1 + size]
+        if name in ("genv", "env") and "=" in values[0]:
+            values = values[:1]
+        position += 1 if equals else 1 + len(values)
+        spelt, origin = f"mpirun {word.partition('=')[0]}", origin_of(word)
+        if name in _MEANINGS:
+            options[_MEANINGS[name]] = Setting(spelt, values[0], origin)
+        elif name == "pernode":
+            options["ntasks-per-node"] = Setting(spelt, "1", origin)
+        elif name == "map-by" and (found := re.match(r"ppr:([^:]+):node", values[0])):
+            options["ntasks-per-node"] = Setting(spelt, found[1], origin)
+        elif name in ("map-by", "npersocket", "rankfile", "rf", "cpus-per-proc"):
+            options["mapped"] = Setting(spelt, values[0], origin)
+        elif name in ("x", "genv", "env") and "=" in (pair := "=".join(values)):
+            exports[pair.partition("=")[0]] = pair.partition("=")[2]
+    return options, exports, words[position:]
+
+
+def _listed_hosts(shell: Shell, options: Options) -> list[tuple[str, str]] | None:
+    """Each entry's host, and its slots or "". None if there is no list that can be read."""
+    if "hosts" in options:
+        text = str(options["hosts"].raw).replace(",", "\n")
+    elif "hostfile" in options:
+        text = read_file(shell, str(options["hostfile"].raw))
+    else:
+        return None
+    entry = r"(?m)^[ \t]*([^\s:#]+)(?::|[ \t]+slots=)?([0-9]{0,6})"
+    return None if has_hole(text) else re.findall(entry, text)
+
+
+def _nodes(shell: Shell, options: Options, entries: list[tuple[str, str]] | None) -> Setting[int]:
+    if implied := requested_nodes(options):
+        return implied
+    tasks, allocated = counted(options, "ntasks"), shell.placement.allocated_nodes
+    listed = options.get("hosts") or options.get("hostfile")
+    if listed is None:
+        if tasks and tasks.known and allocated.known and allocated.value > 1:
+            # Open MPI fills each node's slots before it moves on to the next.
+            full = shell.state.scalar("SLURM_NTASKS") == str(tasks.value)
+            return allocated if full or not shell.placement.batch else UNKNOWN_NODE_COUNT
+        return allocated
+    if entries is None:
+        return UNKNOWN_NODE_COUNT if tasks else allocated
+    slots = sum(int(each or 1) for _, each in entries)
+    if not entries or (tasks and tasks.raw != slots and len(entries) > 1):
+        return UNKNOWN_NODE_COUNT
+    return Setting("hosts", len({host for host, _ in entries}), listed.origin, given=False)

@@ -1,0 +1,108 @@
+"""What one reading collects, shared by the script and every shell that it starts."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+from trainguard.model.command import Command
+from trainguard.model.findings import Finding
+from trainguard.model.holes import HOLE, hole
+from trainguard.model.settings import NOWHERE, Origin, Unknown
+from trainguard.shell.limits import Budget
+
+_MOST_FINDINGS = 50
+
+
+def place(origin: Origin) -> str:
+    if not origin.file:
+        return "the command line"
+    return f"{origin.file}:{origin.line}" if origin.line else origin.file
+
+
+class Session:
+    """`handlers` maps a command's name to the "module:function" that stands in for it.
+
+    A variable or argument that nothing sets is presumed absent where the script provides for that,
+    as in `[ -z "$X" ]`. A `wary` session presumes nothing.
+    """
+
+    def __init__(self, handlers: Mapping[str, str], wary: bool = False) -> None:
+        self.handlers = handlers
+        self.wary = wary
+        self.budget = Budget()
+        self.commands: list[Command] = []
+        # The commands started with `&` since the script last waited, each after its job's number.
+        self.running: list[tuple[int, Command]] = []
+        self.noticed: dict[str, list[Finding]] = {}
+        self.unread: list[Unknown] = []
+        # The command that is being read.
+        self.origin = NOWHERE
+        # How many commands so far look like the start of a job.
+        self.launches = 0
+        self.presumptions = 0
+        # How many unknown conditions enclose the current command.
+        self.uncertainty = 0
+        # The functions and files that are running.
+        self.calls: list[str] = []
+        # Whether the script starts a launch on some nodes by hand.
+        self.placed_by_hand = False
+        # The texts that a hole may be, if a branch made it.
+        self.choices: dict[str, Sequence[str]] = {}
+        # Holes that are known to be one word each, such as the names of nodes.
+        self.single_words: set[str] = set()
+        self._absent: set[str] = set()
+        self._holes: dict[Hashable, str] = {}
+        self._uses: dict[str, int] = {}
+
+    def notice(self, rule_id: str, finding: Finding) -> None:
+        findings = self.noticed.setdefault(rule_id, [])
+        if len(findings) < _MOST_FINDINGS and all(
+            each.origin != finding.origin for each in findings
+        ):
+            findings.append(finding)
+
+    def skip(self, reason: str, remedy: str | None = None) -> Unknown:
+        """Record that part of the script was not read."""
+        unknown = Unknown(f"{place(self.origin)}: {reason}", remedy)
+        if len(self.unread) < _MOST_FINDINGS and unknown not in self.unread:
+            self.unread.append(unknown)
+        return unknown
+
+    def result(self, label: str, *inputs: Hashable) -> str:
+        """The hole for a result. The same label and inputs give the same hole."""
+        key = (label, inputs)
+        if key not in self._holes:
+            uses = self._uses[label] = self._uses.get(label, 0) + 1
+            self._holes[key] = hole(label if uses == 1 else f"{label}_{uses}")
+        return self._holes[key]
+
+    def derived(self, label: str, *inputs: str) -> str:
+        """Like `result`, but led by the first hole of `inputs`, which explains it to the user."""
+        cause = next(filter(None, map(HOLE.search, inputs)), None)
+        return (cause[0] if cause else "") + self.result(label, *inputs)
+
+    def blur(self, name: str, choices: Sequence[str]) -> str:
+        unknown = self.result(f"{name}_after_line_{self.origin.line}", *choices)
+        self.choices[unknown] = choices
+        return unknown
+
+    def absent(self, name: str) -> str:
+        """The hole for a variable or argument that nothing sets."""
+        unknown = hole(name)
+        self._absent.add(unknown)
+        return unknown
+
+    def presume(self) -> bool:
+        """Whether what is missing here may be taken as missing for the job."""
+        self.presumptions += 1
+        return not self.wary
+
+    def is_empty(self, value: str) -> bool | None:
+        if not value or HOLE.sub("", value):
+            return not value
+        if all(found[0] in self._absent for found in HOLE.finditer(value)):
+            return self.presume() or None
+        return None
+
+    def is_absent(self, value: str) -> bool:
+        return value in self._absent

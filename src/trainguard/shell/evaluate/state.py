@@ -1,0 +1,178 @@
+"""What a shell knows at one point of a script, and what is left of it after an unknown branch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
+
+from trainguard.model.files import Document, Files
+from trainguard.model.settings import NOWHERE, Origin, Setting, Settings, Unknown
+from trainguard.shell.syntax.text import cut, join
+
+Array: TypeAlias = "dict[int | str, str]"
+# Makes the hole that stands for a named thing, given the texts that it may be.
+Blur: TypeAlias = Callable[[str, Sequence[str]], str]
+
+
+class Variable:
+    """Never changed once made. A value of None is certainly unset.
+
+    `flags` are those of `declare`: x, i, A, n, l and u. `given` is false for the scheduler's.
+    """
+
+    __slots__ = ("flags", "given", "origin", "setting", "value")
+
+    def __init__(
+        self,
+        value: str | Array | None,
+        flags: str = "",
+        origin: Origin = NOWHERE,
+        given: bool = True,
+    ) -> None:
+        self.value = value
+        self.flags = flags
+        self.origin = origin
+        self.given = given
+        self.setting: Setting[str] | None = None
+
+
+UNSET = Variable(None)
+
+
+class State:
+    """Only `variables` changes in place. The other containers are replaced, so copies share them.
+
+    `gap` says why the environment may hold more. With `blind`, the script's own variables may too.
+    """
+
+    __slots__ = ("arguments", "blind", "directories", "files", "gap", "variables")
+
+    def __init__(self, variables: dict[str, Variable], files: Files) -> None:
+        self.variables = variables
+        self.files = files
+        self.arguments: Sequence[str] = ()
+        self.directories: tuple[str, ...] = ()
+        self.gap: Unknown | None = None
+        self.blind = False
+
+    def copy(self) -> State:
+        other = State(self.variables.copy(), self.files)
+        other.arguments, other.directories = self.arguments, self.directories
+        other.gap, other.blind = self.gap, self.blind
+        return other
+
+    def scalar(self, name: str) -> str | None:
+        value = self.variables.get(name, UNSET).value
+        return value.get(0) if isinstance(value, dict) else value
+
+    def export(self, name: str, value: str, origin: Origin = NOWHERE, given: bool = True) -> None:
+        self.variables[name] = Variable(value, "x", origin, given)
+
+    def exported(self) -> dict[str, Variable]:
+        return {
+            name: variable
+            for name, variable in self.variables.items()
+            if "x" in variable.flags and isinstance(variable.value, str)
+        }
+
+    def environment(self) -> Settings:
+        env = Settings(gap=self.gap)
+        for name, each in self.exported().items():
+            if each.setting is None:
+                each.setting = Setting(name, str(each.value), each.origin, given=each.given)
+            env.entries[name] = each.setting
+        return env
+
+    def write(self, path: str, content: Document | Unknown) -> None:
+        written = {**self.files.written, self.files.resolve(path): content}
+        self.files = self.files._replace(written=written)
+
+    def suspect(self, reason: str) -> None:
+        """From here on, a file that is absent may exist for the job."""
+        if not self.files.doubt:
+            self.files = self.files._replace(doubt=Unknown(reason))
+
+    def merge(self, other: State, blur: Blur) -> None:
+        """Keep what holds in both states."""
+        mine, theirs = self.variables, other.variables
+        changed = [name for name, each in mine.items() if theirs.get(name) is not each]
+        for name in changed + [name for name in theirs if name not in mine]:
+            mine[name] = _merge_variables(name, mine.get(name), theirs.get(name), blur)
+        if self.arguments != other.arguments:
+            self.arguments = _merge_lists("arguments", self.arguments, other.arguments, blur)
+        if self.files is not other.files:
+            self.files = _merge_files(self.files, other.files, blur)
+        self.gap = self.gap or other.gap
+        self.blind |= other.blind
+
+
+def merge_texts(name: str, one: str, other: str, blur: Blur) -> str:
+    """Keep the words that both start and end with, so that one optional flag hides no others."""
+    if one == other:
+        return one
+    ones, others = (re.findall(r"\s+|\S+", each) for each in (one, other))
+    head, tail = (sum(map(len, each)) for each in _shared_ends(ones, others))
+    middles = [cut(each, head, len(each) - tail) for each in (one, other)]
+    # `A` against `A --flag`: the blank belongs to the hole's surroundings.
+    before = " " if head and any(each[:1].isspace() for each in middles) else ""
+    after = " " if tail and any(each[-1:].isspace() for each in middles) else ""
+    return join([cut(one, 0, head), before, blur(name, middles), after, cut(one, len(one) - tail)])
+
+
+def _shared_ends(one: Sequence[str], other: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
+    most = min(len(one), len(other))
+    head = next((i for i in range(most) if one[i] != other[i]), most)
+    tail = next((i for i in range(most - head) if one[-1 - i] != other[-1 - i]), most - head)
+    return one[:head], one[len(one) - tail :]
+
+
+def _merge_lists(name: str, one: Sequence[str], other: Sequence[str], blur: Blur) -> list[str]:
+    head, tail = _shared_ends(one, other)
+    middles = [join(each[len(head) : len(each) - len(tail)], " ") for each in (one, other)]
+    return [*head, blur(name, middles), *tail]
+
+
+def _merge_variables(
+    name: str, one: Variable | None, other: Variable | None, blur: Blur
+) -> Variable:
+    some = one or other or UNSET
+    one, other = one or UNSET, other or UNSET
+    flags = "".join(sorted({*one.flags, *other.flags}))
+    first, second = one.value, other.value
+    value: str | Array | None
+    if first == second and ("x" in one.flags) == ("x" in other.flags):
+        value = first
+    elif "A" in flags:
+        left, right = as_array(first), as_array(second)
+        value = {
+            key: merge_texts(name, left.get(key, ""), right.get(key, ""), blur)
+            for key in {**left, **right}
+        }
+    elif isinstance(first, dict) or isinstance(second, dict):
+        lists = (list(as_array(each).values()) for each in (first, second))
+        value = dict(enumerate(_merge_lists(name, next(lists), next(lists), blur)))
+    elif first is None or second is None or first == second:
+        value = blur(name, [first or "", second or ""])
+    else:
+        value = merge_texts(name, first, second, blur)
+    return Variable(value, flags, some.origin, some.given)
+
+
+def as_array(value: str | Array | None) -> Array:
+    if isinstance(value, dict):
+        return value
+    return {} if value is None else {0: value}
+
+
+def _merge_files(one: Files, other: Files, blur: Blur) -> Files:
+    written: Mapping[str, Document | Unknown] = one.written
+    if written is not other.written:
+        written = {
+            path: content
+            if one.written.get(path) == other.written.get(path)
+            else Unknown(f"what {path} holds depends on a condition that is not known")
+            for path, content in {**one.written, **other.written}.items()
+        }
+    cwd = one.cwd if one.cwd == other.cwd else blur("directory", ())
+    return Files(cwd, written, one.doubt or other.doubt, one.tree)

@@ -1,0 +1,1 @@
+"""Parses bash text into a syntax tree."""
