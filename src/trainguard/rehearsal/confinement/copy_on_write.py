@@ -93,6 +93,7 @@ class CopyOnWrite:
 
     def writable_folder(self, folder: str) -> str:
         if self.is_ours(folder):
+            os.stat(f"{folder}/.")  # It fails unless this is a folder.
             return folder
         if is_within(folder, "/proc") or is_within(folder, "/sys"):
             raise failure(errno.EACCES)

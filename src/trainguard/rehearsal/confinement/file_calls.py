@@ -187,8 +187,9 @@ class FileCalls:
     def renameat2(
         self, r: Request, at: int, old: int, new_at: int, new: int, flags: int, *_: int
     ) -> int:
-        entry = self._existing(r, at, old, follow=False)
-        target = self._find(r, new_at, new, follow=False)
+        entry, target = self._find(r, at, old, False), self._find(r, new_at, new, False)
+        old_slot, new_slot = self._files.slot(entry), self._files.slot(target)
+        os.lstat(old_slot)
         if is_within(self._files.visible_name(target.folder), entry.source):
             raise failure(errno.EINVAL)
         if is_within(self._files.visible_name(entry.folder), target.source):
@@ -196,7 +197,6 @@ class FileCalls:
         replaces = entry.source != target.source and not flags & _RENAME_EXCHANGE
         if replaces and _kind(entry.source) == stat.S_IFDIR and not flags & _RENAME_NOREPLACE:
             self._require_empty(target)
-        old_slot, new_slot = self._files.slot(entry), self._files.slot(target)
         inode = self._files.inode(new_slot)
         syscall("renameat2", AT_FDCWD, old_slot, AT_FDCWD, new_slot, flags)
         if replaces:
