@@ -31,7 +31,8 @@ def _row(rule, *cells):
 
 
 def reference():
-    owned = sorted(load_registry().rules_by_plugin, key=lambda each: each[1].id)
+    registry = load_registry()
+    owned = [(registry.plugin_of(rule), rule) for _, rule in sorted(registry.rules.items())]
     groups = {
         title: [rule for plugin, rule in owned if plugin == name] for name, title in PLUGINS.items()
     }

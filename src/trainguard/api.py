@@ -1,50 +1,104 @@
 """What a plugin needs in order to write readers and rules."""
 
-from trainguard.engine.rule import Rule, rule, rules_in
+from trainguard.engine.rule import Phase, Rule, diagnostic, rule, rules_in
+from trainguard.frameworks.config_files.config_file import ConfigFile, ConfigSyntaxError
+from trainguard.frameworks.config_files.loading import (
+    find_config,
+    load_config,
+    load_yaml_documents,
+    read_config,
+)
+from trainguard.frameworks.diagnostics import CONFIG_NOT_FOUND, CONFIG_SYNTAX
+from trainguard.frameworks.flag_table import CommandLine, FlagProblem, FlagTable, dest_of
 from trainguard.frameworks.flags import Flag, ParsedFlags, looks_like_flag, parse_flags
-from trainguard.frameworks.tables import Table
+from trainguard.frameworks.releases import Release, Releases
+from trainguard.frameworks.script_source import ScriptSource, source_of
+from trainguard.frameworks.tables import Facts, Table
+from trainguard.frameworks.values import (
+    INTEGER,
+    NUMBER,
+    TEXT,
+    ValueType,
+    boolean,
+    invalid,
+    one_of,
+    value_type,
+)
 from trainguard.model.command import Command, Placement, Word
 from trainguard.model.files import Document, Files, InputError
 from trainguard.model.findings import Finding, Repair, error, note, warning
 from trainguard.model.holes import HOLE, has_hole, hole, shown
 from trainguard.model.launch import Launch
+from trainguard.model.sections import Field, Section
 from trainguard.model.settings import NOWHERE, NotKnown, Origin, Setting, Settings, Unknown, derive
-from trainguard.util.suggest import either, nearest_divisors, nearest_multiples, nearest_name
+from trainguard.util.suggest import nearest_divisors, nearest_multiples, nearest_name
+from trainguard.util.wording import counted, either, listed
 
 __all__ = [
+    "CONFIG_NOT_FOUND",
+    "CONFIG_SYNTAX",
     "HOLE",
+    "INTEGER",
     "NOWHERE",
+    "NUMBER",
+    "TEXT",
     "Command",
+    "CommandLine",
+    "ConfigFile",
+    "ConfigSyntaxError",
     "Document",
+    "Facts",
+    "Field",
     "Files",
     "Finding",
     "Flag",
+    "FlagProblem",
+    "FlagTable",
     "InputError",
     "Launch",
     "NotKnown",
     "Origin",
     "ParsedFlags",
+    "Phase",
     "Placement",
+    "Release",
+    "Releases",
     "Repair",
     "Rule",
+    "ScriptSource",
+    "Section",
     "Setting",
     "Settings",
     "Table",
     "Unknown",
+    "ValueType",
     "Word",
+    "boolean",
+    "counted",
     "derive",
+    "dest_of",
+    "diagnostic",
     "either",
     "error",
+    "find_config",
     "has_hole",
     "hole",
+    "invalid",
+    "listed",
+    "load_config",
+    "load_yaml_documents",
     "looks_like_flag",
     "nearest_divisors",
     "nearest_multiples",
     "nearest_name",
     "note",
+    "one_of",
     "parse_flags",
+    "read_config",
     "rule",
     "rules_in",
     "shown",
+    "source_of",
+    "value_type",
     "warning",
 ]

@@ -2,7 +2,11 @@
 
 A plugin is a module named by an entry point in the group `trainguard`. It is imported along with
 the first framework in every process, so it should import only this module at its top and the rest
-inside each hook.
+inside each hook. It may list in `BUILDS_ON` the names of the plugins that it cannot work without;
+it is then switched off together with them.
+
+Plugins are called by name from z to a, and the core last. pluggy's `tryfirst`, `trylast` and
+`wrapper` work as usual. An exception in a hook costs only that plugin's answer.
 """
 
 from __future__ import annotations
@@ -62,8 +66,12 @@ def trainguard_frameworks() -> Iterable[Framework]:
 
 
 @hookspec
-def trainguard_rules() -> Iterable[Rule]:
-    """Return the plugin's rules. They judge launch scripts and running jobs alike."""
+def trainguard_rules(launch: Launch | None) -> Iterable[Rule]:
+    """Return the plugin's rules. They judge launch scripts and running jobs alike.
+
+    To save the time of importing them, a plugin may leave out the rules that cannot apply to
+    `launch`. If `launch` is None, it returns them all.
+    """
     raise NotImplementedError
 
 
@@ -78,6 +86,16 @@ def trainguard_read_config(document: Document, launch: Launch) -> bool | None:
     """Read a config file that was given on its own into `launch`.
 
     Return True if its content shows that it is of the plugin's kind, and otherwise None.
+    """
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def trainguard_expand_command(command: Command, launch: Launch) -> Command | None:
+    """Return the command that a training tool starts, such as the torchrun line of `trl sft`.
+
+    Set `launch.tool`, and give each generated flag the `spelling` and origin of what the user
+    wrote. Return None for any other command. The result is offered to this hook again.
     """
     raise NotImplementedError
 

@@ -12,7 +12,7 @@ def test_the_reference_is_current():
 
 
 def test_every_rule_has_its_own_id_and_a_manual():
-    rules = [rule for _, rule in load_registry().rules_by_plugin]
+    rules = list(load_registry().rules.values())
     assert len({rule.id for rule in rules}) == len(rules)
     assert [r.id for r in rules if not re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)+", r.id)] == []
     assert [r.id for r in rules if not 0 < len(summary_of(r)) <= 120] == []

@@ -16,6 +16,9 @@ def pip(*arguments):
     assert done.returncode == 0, done.output
 
 
+BUILT_IN = [path.name for path in (ROOT / "plugins").iterdir()]
+
+
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     """What a clone holds."""
@@ -41,7 +44,7 @@ def test_from_a_git_url_with_no_framework_and_away_again(repository, tmp_path):
     env = environment(PYTHONPATH=None, TRAINGUARD="report")
     done = run(home / "bin/trainguard", "status", "--format=json", env=env, cwd=tmp_path)
     status = json.loads(done.stdout)
-    assert status["plugins"] == dict.fromkeys(["accelerate", "deepspeed", "megatron"], "loaded")
+    assert status["plugins"] == dict.fromkeys(BUILT_IN, "loaded")
     assert set(status["frameworks"].values()) == {"not installed"}
     assert (status["mode"], status["mode_source"]) == ("report", "TRAINGUARD")
     assert status["import_hook"]

@@ -95,7 +95,7 @@ def run(script, folder):
 def claims(real):
     """Each thing that the reader takes as known, as (what, the reader's value, Slurm's)."""
     reading = read(real["script"])
-    findings = [each for found in reading.noticed.values() for each in found]
+    findings = [each for found in reading.findings.values() for each in found]
     if any(each.severity == "error" for each in findings):
         yield "refused", True, real["task"] is None
         return

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.scripts import findings, launch, line, read
-from trainguard.builtin.rules import all_rules
+from trainguard.engine.registry import load_registry
 from trainguard.model.files import InputError
 
 SPACE = "shell-space-after-backslash"
@@ -48,7 +48,7 @@ MISSING = "shell-missing-backslash"
 )
 def test_slip(script, expected):
     assert findings(script) == [expected]
-    assert expected[0] in {rule.id for rule in all_rules()}
+    assert expected[0] in load_registry().rules
 
 
 @pytest.mark.parametrize(
@@ -76,11 +76,11 @@ def test_no_message_quotes_the_value_of_a_variable():
     script = "#!/bin/sh\n#SBATCH --export=K=hush\nC='K=hush prepare'; $C; eval 'a (hush'\n"
     reading = read(script + "torchrun t.py\n  --key=hush\n")
     said = [
-        reading.noticed,
+        reading.findings,
         reading.unread,
         *((c.env.gap, c.files.doubt) for c in reading.commands),
     ]
-    assert reading.noticed
+    assert reading.findings
     assert "hush" not in repr(said)
 
 

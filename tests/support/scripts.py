@@ -34,8 +34,8 @@ def line(command):
 
 
 def findings(text, **options):
-    noticed = read(text, **options).noticed
-    return [(rule, each.severity, each.origin.line) for rule in noticed for each in noticed[rule]]
+    found = read(text, **options).findings
+    return [(rule.id, each.severity, each.origin.line) for rule in found for each in found[rule]]
 
 
 def computed_calls(text, args=()):

@@ -13,10 +13,21 @@ if TYPE_CHECKING:
 
 
 @hookimpl
-def trainguard_rules() -> list[Rule]:
-    from trainguard.builtin.rules import all_rules
+def trainguard_rules(launch: Launch | None) -> list[Rule]:
+    from trainguard.builtin import rules
+    from trainguard.engine.rule import rules_in
+    from trainguard.frameworks import diagnostics
 
-    return all_rules()
+    modules = [rules, diagnostics]
+    if launch is None:  # otherwise the shell reader has put the ones that apply on the launch
+        from trainguard.shell import diagnostics as shell_diagnostics
+
+        modules.append(shell_diagnostics)
+    if launch is None or "doctor" in launch.sections:
+        from trainguard.doctor import rules as doctor_rules
+
+        modules.append(doctor_rules)
+    return rules_in(*modules)
 
 
 @hookimpl(trylast=True)

@@ -14,14 +14,19 @@ from trainguard.builtin.torchrun_flags import (
     split_endpoint,
     uses_file_store,
 )
-from trainguard.frameworks.flags import parse_flags
+from trainguard.frameworks.flags import ParsedFlags, parse_flags
 from trainguard.launchers.devices import build_topology, visible_gpus
 from trainguard.launchers.python_command import launcher_arguments
 from trainguard.model.command import Command, Word
 from trainguard.model.holes import HOLE, has_hole
 from trainguard.model.launch import Launch
+from trainguard.model.sections import Section
 from trainguard.model.settings import Setting, Settings, Unknown
 from trainguard.model.topology import Rendezvous, Topology
+
+TORCHRUN = Section[ParsedFlags]("torchrun.flags")
+# Whether `--` stands between torchrun's flags and the script.
+SEPARATED = Section[bool]("torchrun.separated")
 
 
 def read_torchrun(command: Command, launch: Launch) -> bool | None:
@@ -46,9 +51,9 @@ def read_arguments(words: Sequence[Word], command: Command, launch: Launch) -> t
     if parsed.unrecognized or parsed.malformed:
         # What follows a bad flag is not what its author meant, so nothing is built on it.
         options = Settings(gap=Unknown(f"{launch.launcher} does not accept its arguments"))
-    launch.private["torchrun"] = parsed
     own_words = words[: len(words) - len(parsed.rest)]
-    launch.private["torchrun.separated"] = any(word.text == "--" for word in own_words)
+    launch[TORCHRUN] = parsed
+    launch[SEPARATED] = any(word.text == "--" for word in own_words)
     launch.env = command.env
     launch.topology = topology_of(options, command)
     program = parsed.rest

@@ -9,7 +9,8 @@ from trainguard.checking.report import Report
 from trainguard.checking.suppressions import Sources
 from trainguard.engine.config import UserConfig
 from trainguard.engine.registry import Registry, load_registry
-from trainguard.engine.rule import Rule, apply_rules
+from trainguard.engine.rule import Rule
+from trainguard.engine.run import apply_rules
 from trainguard.model.findings import Finding, NotChecked
 from trainguard.model.holes import shown
 from trainguard.model.launch import Launch
@@ -27,13 +28,8 @@ class FindingCollector:
 
     def __init__(self, registry: Registry, toggles: UserConfig) -> None:
         self._toggles = toggles
-        self._all_rules = registry.rules
-        # The global mode governs running jobs; asking for a check is asking for its findings.
-        self._rules = [
-            rule
-            for rule in registry.rules.values()
-            if rule.id not in toggles.disabled and toggles.rule_modes.get(rule.id) != "off"
-        ]
+        self._registry = registry
+        self._guarded: set[str] = set()
         self._sources = Sources()
         self._findings: dict[tuple[str, str, Origin], Finding] = {}
         self._not_checked: dict[NotChecked, None] = {}
@@ -43,14 +39,22 @@ class FindingCollector:
     def add(self, reading: Reading) -> None:
         whole = reading.whole
         self._check_comments(whole.origin.file)
-        self._apply(whole, [rule for rule in self._rules if rule.id in whole.noticed], set())
+        self._apply(whole, list(whole.reader_findings), set())
         if not reading.launches:
             self._not_checked[NotChecked("", reading.lack, None, whole.origin)] = None
         for launch, places in reading.launches:
             self._launches.append(launch)
-            self._apply(launch, self._rules, places | {whole.origin})
+            self._apply(launch, self._registry.rules_for(launch), places | {whole.origin})
 
     def _apply(self, launch: Launch, rules: list[Rule], places: set[Origin]) -> None:
+        # The global mode governs running jobs. Someone who asks for a check wants its findings.
+        config = self._toggles
+        rules = [
+            rule
+            for rule in rules
+            if rule.id not in config.disabled and config.rule_modes.get(rule.id) != "off"
+        ]
+        self._guarded.update(r.id for r in rules if r.repairs and config.mode_of(r.id) == "repair")
         findings, not_checked = apply_rules(launch, rules)
         places = {launch.origin, *places}
         commented = {place for place in places if self._sources.directives(place.file)}
@@ -68,16 +72,13 @@ class FindingCollector:
             if not rules:
                 self._problems.append(f"{file}:{line}: name a rule, as in ignore[config-not-found]")
             for name in rules:
-                if name not in self._all_rules and name not in load_registry().rules:
-                    hint = did_you_mean(name, self._all_rules)
+                if name not in load_registry().rules:
+                    hint = did_you_mean(name, load_registry().rules)
                     self._problems.append(f"{file}:{line}: no rule is named {name!r}{hint}")
 
     def report(self, unusable: list[str], env: Mapping[str, str], args: Sequence[str]) -> Report:
-        guarded = frozenset(
-            rule.id
-            for rule in self._rules
-            if rule.repairs and self._toggles.mode_of(rule.id) == "repair"
-        )
+        for problem in self._registry.problems:
+            self._not_checked[NotChecked("", problem)] = None
         # A sourced file may be in no finding, and still give a value to one.
         exported = {
             name: setting.raw
@@ -93,7 +94,7 @@ class FindingCollector:
             self._launches,
             list(map(hide, unusable)),
             self._problems,
-            guarded,
+            frozenset(self._guarded),
             secrets,
         )
 

@@ -9,6 +9,7 @@ from trainguard.model.holes import shown
 from trainguard.model.launch import Launch
 from trainguard.model.settings import Setting
 from trainguard.util.redaction import Secrets
+from trainguard.util.wording import counted
 
 
 class Report(NamedTuple):
@@ -44,10 +45,6 @@ class Report(NamedTuple):
             "launches": [_launch_json(launch, self.secrets) for launch in launches.values()],
             "unusable": self.unusable,
         }
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def summary(launch: Launch) -> str:
@@ -89,5 +86,5 @@ def _launch_json(launch: Launch, secrets: Secrets) -> dict[str, Any]:
         "world_size": _known(topology.world_size),
         "gpus_per_node": _known(topology.gpus_per_node),
         "gpu": gpu and gpu.name,
-        "sections": sorted(name for name in launch.sections if "." not in name),
+        "sections": launch.frameworks,
     }

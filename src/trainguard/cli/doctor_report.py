@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 from collections import Counter
 
-from trainguard.checking.report import Report, counted
+from trainguard.checking.report import Report
 from trainguard.cli.formats import TextFormat, printable
 from trainguard.doctor import report as overview
 from trainguard.doctor.findings import judge
 from trainguard.doctor.outcome import Outcome
 from trainguard.doctor.process import STOPPED
+from trainguard.util.wording import counted
 
 
 def render(outcome: Outcome, style: str, colour: bool, strict: bool = False) -> tuple[str, int]:

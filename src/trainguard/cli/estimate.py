@@ -6,7 +6,8 @@ import argparse
 import importlib
 
 from trainguard.model.files import InputError
-from trainguard.util.suggest import did_you_mean, either
+from trainguard.util.suggest import did_you_mean
+from trainguard.util.wording import either
 
 _CHOICES = ("memory", "all_reduce", "all_gather", "reduce_scatter", "alltoall")
 

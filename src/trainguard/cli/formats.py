@@ -7,11 +7,12 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from trainguard.checking.report import Report, counted, program_of, summary
+from trainguard.checking.report import Report, program_of, summary
 from trainguard.checking.suppressions import Sources
 from trainguard.model.findings import Finding, NotChecked
 from trainguard.model.holes import shown
 from trainguard.model.settings import Origin
+from trainguard.util.wording import counted
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36", "gutter": "1;34", "bold": "1"}
 _WIDEST_SOURCE = 160

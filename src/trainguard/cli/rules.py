@@ -12,7 +12,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    rules = sorted(load_registry().rules_by_plugin, key=lambda each: each[1].id)
+    registry = load_registry()
+    rules = [(registry.plugin_of(rule), rule) for _, rule in sorted(registry.rules.items())]
     if options.format == "json":
         print(json.dumps([facts_of(plugin, rule) for plugin, rule in rules], indent=2))
         return 0

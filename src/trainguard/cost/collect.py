@@ -10,6 +10,7 @@ from trainguard.cost.workload import Workload
 from trainguard.model.files import Files, InputError
 from trainguard.model.launch import Launch
 from trainguard.model.settings import NotKnown, Unknown
+from trainguard.reading.commands import PLUGINS
 
 _CACHE_VARIABLES = ("HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE")
 
@@ -21,10 +22,9 @@ def describe(launch: Launch, model: str | None = None) -> Workload:
     """
     # What a plugin cannot tell here is no gap in the launch's own report.
     asked = dataclasses.replace(launch, unread=[])
-    answers = (
-        launch.registry.answers("trainguard_workload", launch=asked) if launch.registry else ()
-    )
-    parts = sorted((part for _, part in answers), key=lambda part: part.state is None)
+    plugins = launch.get(PLUGINS)
+    answers = plugins.hook.trainguard_workload(launch=asked) if plugins else ()
+    parts = sorted(answers, key=lambda part: part.state is None)
     if asked.unread:
         raise NotKnown(asked.unread[0])
     workload: Workload = functools.reduce(Workload.over, parts, Workload())

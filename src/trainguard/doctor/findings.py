@@ -11,7 +11,7 @@ from trainguard.doctor.outcome import AllReduce, Outcome
 from trainguard.doctor.probes.host_facts import MUST_AGREE, NO_GPU
 from trainguard.doctor.protocol.merged_facts import Summary
 from trainguard.doctor.protocol.rank_sets import RankSet
-from trainguard.engine.rule import apply_rules
+from trainguard.engine.run import apply_rules
 from trainguard.hardware.catalogue import match
 from trainguard.model.findings import Severity
 from trainguard.model.launch import Launch

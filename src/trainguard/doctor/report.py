@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from trainguard.checking.report import counted
 from trainguard.doctor.outcome import AllReduce, Outcome, PairTimes
 from trainguard.doctor.probes.guard_status import GUARD
 from trainguard.doctor.probes.host_facts import INTERFACE_VARIABLES, MUST_AGREE
@@ -14,6 +13,7 @@ from trainguard.doctor.protocol.merged_facts import Summary
 from trainguard.doctor.protocol.rank_sets import RankSet
 from trainguard.runtime.rank_info import ROLE, UNSET
 from trainguard.topology.outliers import name_ranks
+from trainguard.util.wording import counted
 
 _MOST_VALUES = 4
 _SIZES = ("shared memory", "locked memory")

@@ -1,22 +1,26 @@
-"""Finds the plugins and calls their hooks, so that a broken one never stops the rest."""
+"""Finds the plugins and registers them with pluggy, so that a broken one never stops the rest."""
 
 from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pluggy
 
 from trainguard import hookspecs
-from trainguard.builtin import hooks as core_hooks
 from trainguard.util import package_metadata
-from trainguard.util.internal_errors import report_failure
+from trainguard.util.internal_errors import describe, report_failure
+from trainguard.util.suggest import did_you_mean
 
 if TYPE_CHECKING:
     from trainguard.engine.rule import Rule
     from trainguard.model.launch import Launch
+
+# The core's own plugin cannot be disabled, and works even if the package's metadata is missing.
+_CORE = {"core": "trainguard.builtin.hooks"}
+_DECLARING_HOOKS = ("trainguard_rules", "trainguard_guards")
 
 
 @functools.cache
@@ -35,79 +39,154 @@ def installed_plugins() -> list[str]:
 
 
 class Registry:
+    """`hook` calls the plugins in pluggy's order: by name from z to a, and the core last."""
+
     def __init__(self, disabled: Collection[str] = ()) -> None:
         self._manager = pluggy.PluginManager("trainguard")
         self._manager.add_hookspecs(hookspecs)
-        self._manager.register(core_hooks, "core")
-        for name in installed_plugins():
-            if name not in disabled:
+        self.hook: Any = self._manager.hook
+        # Mistakes in the plugins, each of which means that some check may be missing.
+        self.problems: list[str] = []
+        self._plugin_of: dict[object, str] = {}
+        enabled = {name: _entry_points()[name] for name in installed_plugins()}
+        for name, target in (_CORE | enabled).items():
+            if name in _CORE or name not in disabled:
                 try:
-                    self._manager.register(_load(_entry_points()[name]), name)
+                    plugin = _load(target)
+                    if not any(each in disabled for each in getattr(plugin, "BUILDS_ON", ())):
+                        self._register(name, plugin)
                 except Exception as failure:
-                    report_failure(f"the plugin {name}", failure)
+                    self._skip(f"the plugin {name}", failure)
+
+    def _register(self, name: str, plugin: object) -> None:
+        try:
+            self._manager.register(plugin, name)
+        except pluggy.PluginValidationError:
+            self._manager.unregister(name=name)  # pluggy keeps the hooks before the bad one
+            raise
+        for caller in self._manager.get_hookcallers(plugin) or ():
+            own = [each for each in caller.get_hookimpls() if each.plugin is plugin]
+            for each in own:
+                if not caller.has_spec() and not each.optionalhook:
+                    known = [hook for hook in vars(hookspecs) if hook.startswith("trainguard_")]
+                    cause = f"there is no such hook{did_you_mean(caller.name, known)}"
+                    self._skip(f"{caller.name} of the plugin {name}", NameError(cause))
+                is_wrapper = each.wrapper or each.hookwrapper
+                contain = self._contained_wrapper if is_wrapper else self._contained
+                each.function = contain(caller.name, each)  # type: ignore[misc]
+
+    def _contained(self, hook: str, implementation: pluggy.HookImpl) -> Callable[..., Any]:
+        function, plugin = implementation.function, implementation.plugin_name
+
+        def call(*arguments: Any) -> Any:
+            try:
+                answer: Any = function(*arguments)
+                if isinstance(answer, Iterator):
+                    answer = list(answer)
+                if hook in _DECLARING_HOOKS:
+                    for item in answer or ():
+                        self._plugin_of.setdefault(item, plugin)
+                return answer
+            except Exception as failure:
+                self._absorb(failure, hook, implementation, arguments)
+                return None
+
+        return call
+
+    def _contained_wrapper(self, hook: str, implementation: pluggy.HookImpl) -> Callable[..., Any]:
+        """If a wrapper fails or returns nothing, the other plugins' answer stands."""
+        function: Callable[..., Any] = implementation.function
+
+        def call(*arguments: Any) -> Generator[None, Any, Any]:
+            try:
+                wrapper = function(*arguments)
+                next(wrapper)
+            except Exception as failure:
+                self._absorb(failure, hook, implementation, arguments)
+                return (yield)
+            try:
+                answer = yield
+            except BaseException:
+                wrapper.close()
+                raise
+            try:
+                wrapper.send(answer)
+            except StopIteration as end:
+                return answer if end.value is None else end.value
+            except Exception as failure:
+                self._absorb(failure, hook, implementation, arguments)
+            return answer
+
+        return call
+
+    def _absorb(
+        self, failure: Exception, hook: str, source: pluggy.HookImpl, arguments: tuple[Any, ...]
+    ) -> None:
+        from trainguard.model.files import InputError
+        from trainguard.model.settings import NotKnown, Unknown
+
+        launch: Launch | None = dict(zip(source.argnames, arguments, strict=True)).get("launch")
+        reads = hook.startswith("trainguard_read") if launch is None else not launch.live
+        if reads and isinstance(failure, InputError):
+            raise failure
+        activity = f"{hook} of the plugin {source.plugin_name}"
+        if launch is None:
+            self._skip(activity, failure)
+        elif isinstance(failure, NotKnown):
+            launch.unread.append(failure.unknown)
+        else:
+            report_failure(activity, failure)
+            launch.unread.append(Unknown(f"{activity} failed"))
+
+    def _skip(self, activity: str, failure: Exception) -> None:
+        report_failure(activity, failure)
+        if (problem := f"{activity} was skipped: {describe(failure)}") not in self.problems:
+            self.problems.append(problem)
 
     @property
     def plugins(self) -> list[str]:
         return [name for name, _ in self._manager.list_name_plugin()]
 
-    def answers(self, hook: str, **arguments: Any) -> Iterator[tuple[str, Any]]:
-        """Call a hook on each plugin in pluggy's order; yield each name with its answer."""
-        from_hook = getattr(self._manager.hook, hook).get_hookimpls()
-        for each in reversed(from_hook):
-            try:
-                answer = each.function(*(arguments[name] for name in each.argnames))
-                if isinstance(answer, Iterator):
-                    answer = list(answer)
-            except Exception as failure:
-                self._absorb(failure, f"{hook} of the plugin {each.plugin_name}", arguments)
-                continue
-            if answer is not None:
-                yield each.plugin_name, answer
-
-    @staticmethod
-    def _absorb(failure: Exception, activity: str, arguments: dict[str, Any]) -> None:
-        from trainguard.model.files import InputError
-        from trainguard.model.settings import NotKnown, Unknown
-
-        launch: Launch | None = arguments.get("launch")
-        if launch is not None and isinstance(failure, InputError) and not launch.live:
-            raise failure
-        if launch is not None and isinstance(failure, NotKnown):
-            launch.unread.append(failure.unknown)
-            return
-        report_failure(activity, failure)
-        if launch is not None:
-            launch.unread.append(Unknown(f"{activity} failed"))
-
-    def first(self, hook: str, **arguments: Any) -> Any:
-        return next((answer for _, answer in self.answers(hook, **arguments)), None)
-
-    def _collect(self, hook: str) -> list[tuple[str, Any]]:
-        return [(name, item) for name, items in self.answers(hook) for item in items]
+    def plugin_of(self, declared: Rule | hookspecs.Guard) -> str:
+        return self._plugin_of.get(declared, "a hook wrapper")
 
     @functools.cached_property
     def frameworks(self) -> list[hookspecs.Framework]:
-        return sorted({framework for _, framework in self._collect("trainguard_frameworks")})
+        return sorted({each for answer in self.hook.trainguard_frameworks() for each in answer})
 
     @functools.cached_property
     def guards(self) -> list[tuple[str, hookspecs.Guard]]:
-        """Each guard, after the name of its plugin."""
-        return self._collect("trainguard_guards")
-
-    @functools.cached_property
-    def rules_by_plugin(self) -> list[tuple[str, Rule]]:
-        return self._collect("trainguard_rules")
+        """Each guard, with the name of its plugin."""
+        answers = self.hook.trainguard_guards()
+        return [(self.plugin_of(guard), guard) for answer in answers for guard in answer]
 
     @functools.cached_property
     def rules(self) -> dict[str, Rule]:
-        return {rule.id: rule for _, rule in self.rules_by_plugin}
+        """Every rule by its id. This imports all of them, which `rules_for` avoids."""
+        return self._by_id(self.hook.trainguard_rules(launch=None))
 
-    def complete(self, launch: Launch) -> None:
-        """Let every plugin read the launch's program, and then each other's sections."""
-        launch.registry = self
-        if launch.program is not None:
-            list(self.answers("trainguard_read_program", launch=launch))
-        list(self.answers("trainguard_resolve", launch=launch))
+    def rules_for(self, launch: Launch) -> list[Rule]:
+        """Return the rules that may apply to a launch."""
+        declared = self._by_id(self.hook.trainguard_rules(launch=launch))
+        return list(dict.fromkeys([*declared.values(), *launch.reader_findings]))
+
+    def _by_id(self, answers: list[list[Rule]]) -> dict[str, Rule]:
+        """Of two rules with one id, a built-in one is kept, and otherwise the first."""
+        rules: dict[str, Rule] = {}
+        for answer in answers:
+            for rule in answer:
+                if (other := rules.setdefault(rule.id, rule)) is rule:
+                    continue
+                kept, dropped = sorted((other, rule), key=self._is_third_party)
+                rules[rule.id] = kept
+                cause = f"the plugin {self.plugin_of(kept)} has a rule with the same id"
+                activity = f"the rule {rule.id} of the plugin {self.plugin_of(dropped)}"
+                self._skip(activity, ValueError(cause))
+        return rules
+
+    def _is_third_party(self, rule: Rule) -> bool:
+        name = self.plugin_of(rule)
+        return name not in _CORE and _entry_points().get(name) != f"trainguard_{name}.hooks"
 
 
 @functools.cache

@@ -142,4 +142,5 @@ def _setting(name: str, word: Word, flag: Flag, values: list[Word]) -> Setting[A
         raw = texts[0] if texts else flag.const
     else:
         raw = next((Unknown.within(text) for text in texts if has_hole(text)), texts)
-    return Setting(name, raw, word.origin, varies=any(value.varies for value in values))
+    varies = any(value.varies for value in values)
+    return Setting(word.spelling or name, raw, word.origin, varies=varies)

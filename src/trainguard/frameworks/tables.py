@@ -42,6 +42,18 @@ class Table:
             }
         return self._by_index[index]
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._spans
+
+    def between(self, oldest: Version, newest: Version) -> dict[str, list[Facts]]:
+        """Each form that each entry has in a range of releases, the oldest first."""
+        low, high = self._index(oldest), self._index(newest)
+        forms = {
+            key: [facts for first, last, facts in spans if first <= high and last >= low]
+            for key, spans in self._spans.items()
+        }
+        return {key: each for key, each in forms.items() if each}
+
     def ever(self) -> dict[str, Facts]:
         """Every entry of any release, as the last release that has it defines it."""
         return {key: spans[-1][2] for key, spans in self._spans.items()}

@@ -78,7 +78,8 @@ def looks_like_training(program: Command) -> bool:
 
 def is_launch(launch: Launch) -> bool:
     """Whether something other than a name shows that a command is a training job."""
-    if launch.launcher not in ("python", "srun", "mpirun") or launch.sections or launch.noticed:
+    recognized = launch.frameworks or launch.reader_findings or launch.noticed or launch.tool
+    if recognized or launch.launcher not in ("python", "srun", "mpirun"):
         return True
     placement = launch.placement
     return bool(placement.spawner) and (placement.nodes.raw, placement.tasks_per_node.raw) != (1, 1)

@@ -21,6 +21,13 @@ class Word(NamedTuple):
     text: str
     origin: Origin = NOWHERE
     varies: bool = False
+    # For a flag that a tool generates: the variable or key that the user wrote in its place.
+    spelling: str | None = None
+
+    @property
+    def flag_name(self) -> str:
+        """The text before any equals sign."""
+        return self.text.partition("=")[0]
 
     def setting(self, name: str) -> Setting[str]:
         return Setting(name, self.text, self.origin, varies=self.varies)

@@ -89,6 +89,25 @@ class Setting(Generic[T]):
             raise NotKnown(unknown)
         return self.raw  # type: ignore[return-value]
 
+    def require(self) -> None:
+        """Raise NotKnown if the value is unknown. A rule may depend on a value without using it."""
+        if unknown := self.unknown:
+            raise NotKnown(unknown)
+
+    def is_known_true(self) -> bool:
+        """Return whether this is certainly on. An unknown value gives False and does not raise."""
+        return self.raw is True
+
+    def describe(self) -> str:
+        """Return the setting for a message, with a remark if the user did not write it."""
+        return str(self) if self.given else f"{self} (the default)"
+
+    def written_as(self, value: object) -> str:
+        """Return how the user would write `value` here: as a flag, a variable or a YAML key."""
+        if self.name.startswith("-"):
+            return f"{self.name} {value}"
+        return f"{self.name}={value}" if self.name.isupper() else f"{self.name}: {value}"
+
     def holding(self, raw: U | Unknown) -> Setting[U]:
         """The same setting with another value."""
         return Setting(self.name, raw, self.origin, given=self.given, varies=self.varies)

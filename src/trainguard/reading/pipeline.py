@@ -15,6 +15,7 @@ from trainguard.model.launch import Launch
 from trainguard.model.settings import NOWHERE, Origin, Setting, Unknown
 from trainguard.model.topology import Topology
 from trainguard.model.versions import Versions
+from trainguard.reading.commands import complete, read_command
 
 if TYPE_CHECKING:
     from trainguard.shell.script import Cluster, ScriptReading
@@ -50,8 +51,8 @@ class Reader(NamedTuple):
         whole = self._blank(Origin(document.start.file))
         if not re.match(_SHELL_HEAD, document.text):
             config = self._lone_config(document)
-            if self.registry.first("trainguard_read_config", document=document, launch=config):
-                self.registry.complete(config)
+            if self.registry.hook.trainguard_read_config(document=document, launch=config):
+                complete(self.registry, config)
                 return Reading(whole, [(config, set())])
             if kind := _other_kind(document.text):
                 return Reading(whole, [], f"no launch found: {kind}")
@@ -90,7 +91,7 @@ class Reader(NamedTuple):
         return launch
 
     def _launches(self, script: ScriptReading, whole: Launch) -> Reading:
-        whole.noticed, whole.unread = dict(script.noticed), list(script.unread)
+        whole.reader_findings, whole.unread = dict(script.findings), list(script.unread)
         read = [(self._launch(command), command) for command in script.commands]
         kept = [
             (launch, command)
@@ -109,7 +110,7 @@ class Reader(NamedTuple):
         by_words = {id(command.words): launch for launch, command in kept}
         for launch, command in kept:
             running = (by_words.get(id(words)) for words in command.alongside)
-            launch.private["alongside"] = list(filter(None, running))
+            launch.alongside = list(filter(None, running))
             if any(each is not command for each in spreading):
                 launch.placement = launch.placement._replace(accompanied=True)
         return Reading(whole, [(launch, _places(command)) for launch, command in kept])
@@ -119,14 +120,7 @@ class Reader(NamedTuple):
             tree = tree._replace(words=tuple(word.text for word in command.words))
             command = command._replace(files=command.files._replace(tree=tree))
         launch = self._blank(command.origin)
-        launch.placement, launch.env = command.placement, command.env
-        claimed = self.registry.first("trainguard_read_launcher", command=command, launch=launch)
-        if not claimed and not launch.unread:
-            return None
-        # A reader that gave up halfway leaves a launch that is not checked, never one that is lost.
-        launch.launcher = launch.launcher or command.words[0].text
-        self.registry.complete(launch)
-        return launch
+        return launch if read_command(self.registry, command, launch) else None
 
 
 def _places(command: Command) -> set[Origin]:

@@ -12,6 +12,7 @@ from trainguard.model.launch import UNKNOWN_GPU, Launch
 from trainguard.model.settings import Setting, Settings
 from trainguard.model.topology import Topology
 from trainguard.model.versions import Versions
+from trainguard.reading.commands import read_command
 from trainguard.runtime import rank_info, session
 
 
@@ -59,9 +60,5 @@ def launch_of_command(argv: Sequence[str] | Command) -> Launch | None:
     """Read a launcher's own command line, such as ["deepspeed", ...], as `check` would."""
     registry = session.registry()
     command = argv if isinstance(argv, Command) else own_command(argv)
-    versions = Versions(registry.frameworks)
-    launch = Launch(versions, placement=command.placement, env=command.env, live=True)
-    if not registry.first("trainguard_read_launcher", command=command, launch=launch):
-        return None
-    registry.complete(launch)
-    return launch
+    launch = Launch(Versions(registry.frameworks), live=True)
+    return launch if read_command(registry, command, launch) else None

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Collection
 
-from trainguard.engine.rule import apply_rules
+from trainguard.engine.rule import Phase, Rule
+from trainguard.engine.run import apply_rules
 from trainguard.model.findings import Finding, Repair
 from trainguard.model.launch import Launch
 from trainguard.runtime import reporter, session
@@ -15,14 +16,16 @@ from trainguard.runtime.calls import LaunchStopped
 def enforce(
     launch: Launch,
     *,
+    phase: Phase | None = None,
     only: Collection[str] | None = None,
-    repairs: Collection[str] = (),
+    repairs: Collection[Rule | str] = (),
     sole_witness: bool = False,
 ) -> list[Repair]:
     """Apply the rules, say what they find, and return the repairs that the caller must now make.
 
-    only: the ids of the rules to apply; by default, all.
-    repairs: the ids of the rules whose repairs this caller can make. Another rule's repairable
+    phase: apply only the rules that name this phase.
+    only: apply only the rules with these ids.
+    repairs: the rules, or their ids, whose repairs this caller can make. Another rule's repairable
         finding is left, in silence, to the guard that can.
     sole_witness: no other process of the job will say this, so it is not left to the first rank.
 
@@ -31,10 +34,13 @@ def enforce(
     toggles = session.toggles()
     rules = [
         rule
-        for rule in session.registry().rules.values()
-        if (only is None or rule.id in only) and toggles.mode_of(rule.id) != "off"
+        for rule in session.registry().rules_for(launch)
+        if (only is None or rule.id in only)
+        and (phase is None or rule.applies_in(phase))
+        and toggles.mode_of(rule.id) != "off"
     ]
     announce = functools.partial(reporter.announce, launch=launch, sole_witness=sole_witness)
+    repairable = {each if isinstance(each, str) else each.id for each in repairs}
     due: list[Repair] = []
     stoppers: list[Finding] = []
     reported: list[str] = []
@@ -43,7 +49,7 @@ def enforce(
         if finding.severity == "note":
             continue
         if mode == "repair" and finding.repair:
-            if finding.rule in repairs:
+            if finding.rule in repairable:
                 due.append(finding.repair)
                 announce(finding, "repaired")
         elif _stops(finding, mode):

@@ -4,6 +4,7 @@ import functools
 
 from trainguard.engine.config import UserConfig
 from trainguard.engine.registry import Registry, load_registry
+from trainguard.util import internal_errors
 
 
 @functools.cache
@@ -12,4 +13,11 @@ def toggles() -> UserConfig:
 
 
 def registry() -> Registry:
+    internal_errors.print_with(_say_once)
     return load_registry(toggles().disabled)
+
+
+def _say_once(line: str) -> None:
+    from trainguard.runtime.reporter import say_once
+
+    say_once(line)

@@ -9,12 +9,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from trainguard.engine.rule import Rule
 from trainguard.model.command import UNKNOWN_GPU_COUNT, UNKNOWN_NODE_COUNT, Command, Placement
 from trainguard.model.files import Document, Files, InputError
 from trainguard.model.findings import Finding, error
 from trainguard.model.holes import shown
 from trainguard.model.settings import Origin, Setting, Unknown
 from trainguard.model.workdir import WorkdirGuess
+from trainguard.shell import diagnostics
 from trainguard.shell.commands.handlers import HANDLERS
 from trainguard.shell.commands.slurm import job
 from trainguard.shell.commands.slurm.faults import check_unseen
@@ -42,8 +44,8 @@ class Cluster(NamedTuple):
 
 class ScriptReading(NamedTuple):
     commands: list[Command]
-    # Faults of the script itself, by the id of the rule to say them.
-    noticed: dict[str, list[Finding]]
+    # Faults of the script itself.
+    findings: dict[Rule, list[Finding]]
     # The parts of the script that could not be followed.
     unread: list[Unknown]
 
@@ -69,7 +71,9 @@ def read_script(
             raise InputError(f"{place(fault.origin)}: not valid shell: {shown(str(fault))}")
         if fault:
             message = f"bash stops with a syntax error: {fault}"
-            session.notice("shell-syntax", error(message, "Check it with bash -n.", fault.origin))
+            session.report(
+                diagnostics.SHELL_SYNTAX, error(message, "Check it with bash -n.", fault.origin)
+            )
 
     tree = WorkdirGuess.around(document.start.file or "", document.text)
     return _read(run, document.start, env, cluster, tree)
@@ -119,7 +123,7 @@ def _read(
     commands = session.commands
     if session.placed_by_hand:
         commands = [each._replace(placement=_by_hand(each.placement)) for each in commands]
-    return ScriptReading(commands, session.noticed, session.unread)
+    return ScriptReading(commands, session.findings, session.unread)
 
 
 def _by_hand(placement: Placement) -> Placement:

@@ -2,9 +2,17 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 
 _reported: set[str] = set()
+_print: Callable[[str], object] = lambda line: print(line, file=sys.stderr)  # noqa: E731
+
+
+def print_with(printer: Callable[[str], object]) -> None:
+    """Send the lines to `printer`. A running job uses this to print each line on one rank only."""
+    global _print
+    _print = printer
 
 
 def raise_if_debugging(failure: BaseException) -> None:
@@ -20,9 +28,7 @@ def report_failure(activity: str, failure: Exception) -> None:
     raise_if_debugging(failure)
     if activity not in _reported:
         _reported.add(activity)
-        from trainguard.runtime.reporter import say_once
-
-        say_once(f"trainguard: skipped {activity}: {describe(failure)}")
+        _print(f"trainguard: skipped {activity}: {describe(failure)}")
 
 
 @contextlib.contextmanager

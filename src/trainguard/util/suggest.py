@@ -28,9 +28,3 @@ def nearest_divisors(value: int, total: int) -> list[int]:
     small = [d for d in range(1, min(int(abs(total) ** 0.5), 10**5) + 1) if total % d == 0]
     divisors = sorted({*small, *(total // d for d in small)})
     return [d for d in divisors if d < value][-1:] + [d for d in divisors if d > value][:1]
-
-
-def either(values: Iterable[object]) -> str:
-    """ "2", "2 or 4", "2, 4 or 8"."""
-    *rest, last = [str(value) for value in values] or ["another value"]
-    return f"{', '.join(rest)} or {last}" if rest else last

@@ -9,8 +9,7 @@ from typing import Any
 from trainguard.api import Launch, Setting, Settings
 from trainguard.hardware import gpu_from_properties
 from trainguard.live import Call, enforce
-from trainguard_megatron.guards import dispatch
-from trainguard_megatron.readers import objects
+from trainguard_megatron.guards import dispatch, objects
 from trainguard_megatron.rules.bridge import GATE, NAME, REFUSED, pointer
 from trainguard_megatron.rules.deepep_limits import LIBRARIES
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from trainguard.api import Launch, Settings, Unknown
 from trainguard.live import Call, enforce, live_launch, must_agree, retire
 from trainguard_megatron.args import SECTION
-from trainguard_megatron.guards import dispatch
+from trainguard_megatron.guards import dispatch, objects
 from trainguard_megatron.hooks import CONFIG_GUARD
-from trainguard_megatron.readers import objects
 
 _DEGREES = (
     "tensor_model_parallel_size",

@@ -6,17 +6,12 @@ import re
 from collections.abc import Iterable
 
 from trainguard.builtin.rules.rendezvous import NODE_ZERO, is_loopback
+from trainguard.builtin.torchrun import TORCHRUN
 from trainguard.builtin.torchrun_flags import LEGACY
 from trainguard.engine.rule import rule
-from trainguard.frameworks.flags import ParsedFlags
+from trainguard.frameworks.script_source import source_of
 from trainguard.model.findings import Finding, error, note
 from trainguard.model.launch import Launch
-
-# Ways in which a program may take the flag after all, or hand its parser on to one that does.
-_TOLERANT = (
-    r"local-rank|known_args|sys\.argv|parents|\.parser\b|return parser\b(?!\.)"
-    r"|(?<!add_config_arguments)[(,=]\s*parser\s*[,)]"
-)
 
 
 @rule("torchrun-not-a-script", "error")
@@ -26,7 +21,7 @@ def torchrun_not_a_script(launch: Launch) -> Iterable[Finding]:
     torchrun puts `python` before its first positional argument, so `torchrun python train.py` looks
     for a script named `python`. A shell script needs `--no-python`, and `-m` takes a module's name.
     """
-    parsed: ParsedFlags | None = launch.private.get("torchrun")
+    parsed = launch.get(TORCHRUN)
     if parsed is None or parsed.malformed or parsed.unrecognized or not parsed.rest:
         return
     options, script = parsed.settings, parsed.rest[0]
@@ -57,10 +52,8 @@ def local_rank_flag_refused(launch: Launch) -> Iterable[Finding]:
     script = program.words[0]
     if program.words[1].text != "--local-rank=0" or not script.text.endswith(".py"):
         return
-    source = re.sub(r"(?m)^[ \t]*#.*", "", program.files.text_at_hand(script.text) or "")
-    flag = re.search(r"""\bparser\.add_argument\(\s*["']--local_rank["']""", source)
-    own = "parser = argparse.ArgumentParser(" in source and "parser.parse_args()" in source
-    if not (flag and own) or re.search(_TOLERANT, source):
+    flags = source_of(launch).argparse_flags or ()
+    if "--local_rank" not in flags or "--local-rank" in flags:
         return
     if launch.versions.match("torch", ">=2"):
         yield error(
@@ -91,7 +84,7 @@ def tasks_never_meet(launch: Launch) -> Iterable[Finding]:
     address, nodes = launch.env["MASTER_ADDR"], launch.placement.nodes
     if not is_loopback(address.raw) or address.varies or nodes.value < 2:
         return
-    yield (error if launch.sections and "RANK" in launch.env else note)(
+    yield (error if launch.frameworks and "RANK" in launch.env else note)(
         f"{address} is each node itself, so unless the program sets it again, the tasks on the "
         f"{nodes.value} nodes never meet and the job hangs.",
         f"Set MASTER_ADDR to {NODE_ZERO}.",
@@ -120,7 +113,7 @@ def task_rank_repeated(launch: Launch) -> Iterable[Finding]:
     if launch.placement.nodes.value * launch.placement.tasks_per_node.value < 2:
         return
     variable = "SLURM_PROCID" if spawner == "srun" else "OMPI_COMM_WORLD_RANK"
-    yield (error if launch.sections else note)(
+    yield (error if launch.frameworks else note)(
         f"{rank} is set before {spawner} starts the tasks, so unless the program sets it again, "
         f"each joins as rank {rank.value} and the job hangs.",
         f"Set it in each task: {spawner} bash -c 'RANK=${variable} python ...'.",

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from trainguard.builtin.rules.topology import own_rank_example, several_nodes, stated
+from trainguard.builtin.torchrun import TORCHRUN
 from trainguard.engine.rule import rule
 from trainguard.model.findings import Finding, error, note
 from trainguard.model.holes import has_hole, hole
@@ -71,7 +72,7 @@ def node_rank_repeated(launch: Launch) -> Iterable[Finding]:
 
 def _twin(launch: Launch, meeting: Rendezvous) -> Launch | None:
     """A launcher that the script runs at the same time, for the same seat of one rendezvous."""
-    others: list[Launch] = launch.private.get("alongside", [])
+    others = launch.alongside
     nodes, seat = launch.topology.nodes, _seat(meeting)
     if not others or not nodes.known or nodes.value < 2 or meeting.backend.raw != "static":
         return None
@@ -163,7 +164,7 @@ def nodes_never_meet(launch: Launch) -> Iterable[Finding]:
 
 
 def _run_id(launch: Launch) -> list[Setting[Any]]:
-    parsed = launch.private.get("torchrun")
+    parsed = launch.get(TORCHRUN)
     return [parsed.settings["rdzv_id"]] if parsed and "rdzv_id" in parsed.settings else []
 
 
@@ -209,7 +210,7 @@ def rendezvous_port_shared(launch: Launch) -> Iterable[Finding]:
     its own, or `--standalone`, which finds a free one. From Accelerate 1.8, `accelerate launch`
     finds one by itself.
     """
-    others: list[Launch] = launch.private.get("alongside", [])
+    others = launch.alongside
     port = _listening_port(launch) if others else None
     for other in others:
         if port and (taken := _listening_port(other)) and taken.raw == port.raw:
@@ -227,7 +228,7 @@ def _listening_port(launch: Launch) -> Setting[int] | None:
     meeting, placement = launch.topology.rendezvous, launch.placement
     if meeting is None or launch.topology.nodes.raw != 1:
         return None
-    told = meeting.needs_port or ("torchrun" in launch.private and meeting.port.given)
+    told = meeting.needs_port or (TORCHRUN in launch and meeting.port.given)
     fixed = told and meeting.backend.raw == "static" and meeting.port.known
     # An environment with a gap may be that of a container or another host.
     here = not placement.spawner and not launch.env.gap

@@ -46,7 +46,7 @@ def _tasks_work_apart(launch: Launch) -> bool:
 
 def _needs_no_gpu(launch: Launch) -> bool:
     """A Slurm job that asks for no GPU and does not train, such as one that tokenizes."""
-    if not launch.placement.batch or "SLURM_JOB_GPUS" in launch.env or launch.sections:
+    if not launch.placement.batch or "SLURM_JOB_GPUS" in launch.env or launch.frameworks:
         return False
     program = launch.program
     return program is not None and not (device_mask(launch.env) or looks_like_training(program))
@@ -76,7 +76,7 @@ def ranks_exceed_gpus(launch: Launch) -> Iterable[Finding]:
     if count == 1 or topology.visible_gpus.raw == 0 or _needs_no_gpu(launch):
         return
     if launch.launcher == placement.spawner:
-        if not launch.sections:
+        if not launch.frameworks:
             return  # its tasks may not use GPUs
         # The tasks are the ranks, and each may be shown a different GPU.
         if placement.spawner == "srun" or mask is None or mask.varies:

@@ -6,6 +6,7 @@ import functools
 import re
 from collections.abc import Iterable, Iterator
 
+from trainguard.builtin.torchrun import SEPARATED, TORCHRUN
 from trainguard.builtin.torchrun_flags import (
     INTEGERS,
     LEGACY,
@@ -49,7 +50,7 @@ def torchrun_invalid_arguments(launch: Launch) -> Iterable[Finding]:
     A flag is unknown or lacks its value, a value has the wrong form, or no script is named. An
     empty variable is the usual cause of a missing value. torchrun exits before any rank starts.
     """
-    parsed: ParsedFlags | None = launch.private.get("torchrun")
+    parsed = launch.get(TORCHRUN)
     if parsed is None:
         return
     for word, cause in parsed.malformed:
@@ -155,7 +156,7 @@ def torchrun_flag_after_script(launch: Launch) -> Iterable[Finding]:
     Everything after the script goes to the script, so torchrun uses its default: one rank, on one
     node. Move the flag before the script.
     """
-    parsed: ParsedFlags | None = launch.private.get("torchrun")
+    parsed = launch.get(TORCHRUN)
     if parsed is None or parsed.malformed or parsed.unrecognized:
         return
     for name, word in _script_flags(parsed):
@@ -175,8 +176,8 @@ def torchrun_ambiguous_script_flag(launch: Launch) -> Iterable[Finding]:
     too, and stops at one such as `--r` or `--log` with "ambiguous option". Put `--` before the
     script, or rename the flag.
     """
-    parsed: ParsedFlags | None = launch.private.get("torchrun")
-    if parsed is None or launch.private.get("torchrun.separated"):
+    parsed = launch.get(TORCHRUN)
+    if parsed is None or launch.get(SEPARATED):
         return
     for name, word in _script_flags(parsed):
         longer = _flags_starting(name)

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
-from trainguard.checking.report import counted
 from trainguard.doctor.outcome import Outcome
 from trainguard.doctor.protocol.clock import SHORTEST_STEP, Background, Clock
 from trainguard.doctor.protocol.merged_facts import Summary
 from trainguard.doctor.protocol.rank_sets import RankSet
 from trainguard.doctor.protocol.store import Order
 from trainguard.doctor.protocol.worker import Member
+from trainguard.util.wording import counted
 
 # Parts of the timeout.
 ARRIVAL, _MERGING, _ROLL = 1 / 2, 1 / 8, 1 / 16

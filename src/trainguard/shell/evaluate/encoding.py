@@ -6,6 +6,7 @@ import re
 
 from trainguard.model.files import Document
 from trainguard.model.findings import error, warning
+from trainguard.shell import diagnostics
 from trainguard.shell.evaluate.session import Session
 
 # Where a carriage return breaks more than one command's last argument.
@@ -28,7 +29,7 @@ def tidy(
             "Save it as UTF-8 without a byte-order mark.",
             document.start,
         )
-        session.notice("shell-byte-order-mark", finding)
+        session.report(diagnostics.BYTE_ORDER_MARK, finding)
     if "\r\n" in text:
         for number, line in enumerate(text.split("\n"), 1):
             code = line.strip() and ((line.startswith("#!") and not sourced) or "#" not in line)
@@ -43,7 +44,7 @@ def tidy(
                     f"Convert it: sed -i 's/\\r$//' {name}",
                     document.at(number),
                 )
-                session.notice("shell-crlf", finding)
+                session.report(diagnostics.CRLF, finding)
                 break
         text = text.replace("\r\n", "\n")
     return document._replace(text=text)

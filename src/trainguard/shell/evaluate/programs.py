@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 from trainguard.model.command import UNKNOWN_NODE_COUNT, Command, Placement, Word
 from trainguard.model.holes import HOLE, shown
 from trainguard.model.settings import Setting, Unknown
-from trainguard.shell.evaluate import typos
+from trainguard.shell import diagnostics
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.evaluate.session import place
 from trainguard.shell.limits import MAX_COMMANDS, LimitError
+from trainguard.shell.syntax import typos
 from trainguard.shell.syntax.text import origin_of
 
 if TYPE_CHECKING:
@@ -110,11 +111,11 @@ def _record(shell: Shell, words: list[str]) -> None:
     if starts_job(words):
         session.launches += 1
         for slip in typos.stray_arguments(words):
-            session.notice(slip.rule, typos.describe(slip))
+            session.report(slip.rule, typos.describe(slip))
         for finding in typos.lookalikes(words):
-            session.notice("shell-lookalike-character", finding)
+            session.report(diagnostics.LOOKALIKE_CHARACTER, finding)
         for finding in typos.unexported(state):
-            session.notice("shell-variable-not-exported", finding)
+            session.report(diagnostics.VARIABLE_NOT_EXPORTED, finding)
 
 
 def _alongside(shell: Shell, command: Command) -> tuple[tuple[Word, ...], ...]:

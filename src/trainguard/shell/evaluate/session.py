@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from trainguard.engine.rule import Rule
 from trainguard.model.command import Command
 from trainguard.model.findings import Finding
 from trainguard.model.holes import HOLE, hole
@@ -33,7 +34,7 @@ class Session:
         self.commands: list[Command] = []
         # The commands started with `&` since the script last waited, each after its job's number.
         self.running: list[tuple[int, Command]] = []
-        self.noticed: dict[str, list[Finding]] = {}
+        self.findings: dict[Rule, list[Finding]] = {}
         self.unread: list[Unknown] = []
         # The command that is being read.
         self.origin = NOWHERE
@@ -54,8 +55,8 @@ class Session:
         self._holes: dict[Hashable, str] = {}
         self._uses: dict[str, int] = {}
 
-    def notice(self, rule_id: str, finding: Finding) -> None:
-        findings = self.noticed.setdefault(rule_id, [])
+    def report(self, rule: Rule, finding: Finding) -> None:
+        findings = self.findings.setdefault(rule, [])
         if len(findings) < _MOST_FINDINGS and all(
             each.origin != finding.origin for each in findings
         ):

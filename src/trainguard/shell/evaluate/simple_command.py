@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 
 from trainguard.model.holes import has_hole
 from trainguard.model.settings import Unknown
+from trainguard.shell import diagnostics
 from trainguard.shell.commands import declarations
-from trainguard.shell.evaluate import expansion, programs, streams, typos, variables
+from trainguard.shell.evaluate import expansion, programs, streams, variables
 from trainguard.shell.evaluate.branches import Status, fork, landing
 from trainguard.shell.evaluate.state import Variable
+from trainguard.shell.syntax import typos
 from trainguard.shell.syntax.nodes import Simple, Substitution
 from trainguard.shell.syntax.text import Unsupported, cut
 
@@ -36,7 +38,7 @@ def run_simple(shell: Shell, node: Simple) -> Status:
     else:
         status = _run(shell, node, words)
     if node.slip and session.launches > launches:
-        session.notice(node.slip.rule, typos.describe(node.slip))
+        session.report(node.slip.rule, typos.describe(node.slip))
     return status
 
 
@@ -45,7 +47,7 @@ def _run(shell: Shell, node: Simple, words: list[str]) -> Status:
         tree, unset = shell.state.files.tree, shell.state.scalar(name) is None
         needed = unset and tree and re.search(rf"\$\{{?{name}\b(?!:?[-=])", tree.text)
         finding = typos.spaced_assignment(name, bool(needed), node.origin)
-        shell.session.notice("shell-spaced-assignment", finding)
+        shell.session.report(diagnostics.SPACED_ASSIGNMENT, finding)
     if node.declared:
         bindings = [expansion.binding(shell, each) for each in node.declared]
         return declarations.declare(shell, words, bindings)
@@ -126,7 +128,7 @@ def _execute_assignment(shell: Shell, words: list[str]) -> Status:
     execute(shell, ["env", *words])
     if session.launches > launches:
         finding = typos.misplaced_assignment(words[0].partition("=")[0], origin)
-        session.notice("shell-assignment-as-command", finding)
+        session.report(diagnostics.ASSIGNMENT_AS_COMMAND, finding)
     return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeAlias
 
+from trainguard.engine.rule import Rule
 from trainguard.model.settings import Origin
 
 
@@ -72,7 +73,7 @@ class Redirect(NamedTuple):
 class Slip(NamedTuple):
     """A command that ends before its author meant it to. `lost` starts the line left behind."""
 
-    rule: str
+    rule: Rule
     origin: Origin
     lost: str
     certain: bool

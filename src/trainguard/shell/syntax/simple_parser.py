@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from typing import NoReturn
 
-from trainguard.shell.evaluate.typos import find_slip
 from trainguard.shell.limits import MAX_LINES, Budget
 from trainguard.shell.syntax.nodes import Assignment, Literal, Parts, Redirect, Simple, plain
 from trainguard.shell.syntax.scanner import Scanner
 from trainguard.shell.syntax.text import cut, lines_of, unlines
+from trainguard.shell.syntax.typos import find_slip
 
 DECLARATIONS = frozenset({"export", "declare", "typeset", "local", "readonly"})
 

@@ -8,6 +8,7 @@ from trainguard.model.files import Document
 from trainguard.model.findings import error, warning
 from trainguard.model.holes import has_hole
 from trainguard.model.settings import Origin, Setting
+from trainguard.shell import diagnostics
 from trainguard.shell.commands.slurm.layout import counted
 from trainguard.shell.commands.slurm.options import USED, Options
 from trainguard.shell.evaluate.session import Session
@@ -22,7 +23,7 @@ def check_first_line(session: Session, script: Document) -> None:
         message = "the first line does not start with #!, so sbatch refuses the script"
         fix = "Make #!/bin/bash the very first line."
         finding = (error if misplaced else warning)(message, fix, script.start)
-        session.notice("slurm-no-interpreter", finding)
+        session.report(diagnostics.SLURM_NO_INTERPRETER, finding)
 
 
 def check_directives(session: Session, live: Options, late: Options) -> None:
@@ -30,19 +31,21 @@ def check_directives(session: Session, live: Options, late: Options) -> None:
         if name in late and name not in live:
             message = f"{late[name]} comes after the first command, so sbatch ignores it"
             finding = warning(message, "Move it above the first command.", late[name])
-            session.notice("slurm-directive-ignored", finding)
+            session.report(diagnostics.SLURM_DIRECTIVE_IGNORED, finding)
         if name in live and re.search(r"\$[{(A-Za-z_0-9]", str(live[name].raw)):
             message = f"sbatch expands no variables in {live[name]}, so it refuses the value"
             fix = f"Write the number, or pass it on the command line: sbatch --{name}=..."
-            session.notice("slurm-directive-variable", error(message, fix, live[name]))
+            session.report(diagnostics.SLURM_DIRECTIVE_VARIABLE, error(message, fix, live[name]))
     if "gres" in live and re.search(r"(^|,)GPU\b", str(live["gres"].raw)):
         message = f"{live['gres']} names no resource, so sbatch refuses the script"
         finding = error(message, "Write --gres=gpu:COUNT.", live["gres"])
-        session.notice("slurm-directive-invalid", finding)
+        session.report(diagnostics.SLURM_DIRECTIVE_INVALID, finding)
     for name, setting in live.items():
         if name not in USED and (meant := name.lower().replace("_", "-")) in USED:
             message = f"sbatch has no option --{name}, so it refuses the script"
-            session.notice("slurm-directive-invalid", error(message, f"Write --{meant}.", setting))
+            session.report(
+                diagnostics.SLURM_DIRECTIVE_INVALID, error(message, f"Write --{meant}.", setting)
+            )
 
 
 def check_unseen(session: Session, script: Document) -> None:
@@ -54,7 +57,9 @@ def check_unseen(session: Session, script: Document) -> None:
         if found and not line.startswith("#SBATCH"):
             message = f"sbatch takes the line with {found[1]} for a comment, and ignores it"
             fix = "Write #SBATCH in capitals, at the very start of the line."
-            session.notice("slurm-directive-ignored", warning(message, fix, script.at(number)))
+            session.report(
+                diagnostics.SLURM_DIRECTIVE_IGNORED, warning(message, fix, script.at(number))
+            )
 
 
 def check_leftover(session: Session, words: list[str], leftover: str, origin: Origin) -> None:
@@ -62,7 +67,7 @@ def check_leftover(session: Session, words: list[str], leftover: str, origin: Or
     if not any("<" in word or "{" in word or has_hole(word) for word in words):
         message = f"{leftover[:40]!r} belongs to no option, so sbatch refuses the script"
         fix = "Quote a value that has spaces, put no space around =, and start a comment with #."
-        session.notice("slurm-directive-invalid", error(message, fix, origin))
+        session.report(diagnostics.SLURM_DIRECTIVE_INVALID, error(message, fix, origin))
 
 
 def check_request(session: Session, options: Options, nodes: Setting[int]) -> None:
@@ -74,11 +79,11 @@ def check_request(session: Session, options: Options, nodes: Setting[int]) -> No
         message = f"{tasks} is more than the {room} tasks that {nodes} and {per_node} allow"
         message += ", so sbatch refuses the job"
         fix = f"Set --ntasks={room}, or leave it out."
-        session.notice("slurm-task-count", error(message, fix, tasks))
+        session.report(diagnostics.SLURM_TASK_COUNT, error(message, fix, tasks))
 
 
 def check_step(session: Session, wanted: Setting[int], held: Setting[int], what: str) -> None:
     if wanted.known and held.known and wanted.value > held.value:
         message = f"{wanted} asks for more {what} than the job has ({held}), so srun fails"
         fix = f"Ask for at most {held.value}, or allocate {wanted.value}."
-        session.notice("slurm-step-exceeds-job", error(message, fix, wanted))
+        session.report(diagnostics.SLURM_STEP_EXCEEDS_JOB, error(message, fix, wanted))

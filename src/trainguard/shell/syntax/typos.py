@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from trainguard.model.findings import Finding, error, note, warning
 from trainguard.model.holes import HOLE
 from trainguard.model.settings import Origin
+from trainguard.shell import diagnostics
 from trainguard.shell.evaluate.state import State
 from trainguard.shell.syntax.nodes import Simple, Slip
 from trainguard.shell.syntax.text import Text, origin_of
 
-SPACE = "shell-space-after-backslash"
-COMMENT = "shell-comment-in-continuation"
-MISSING = "shell-missing-backslash"
+SPACE = diagnostics.SPACE_AFTER_BACKSLASH
+COMMENT = diagnostics.COMMENT_IN_CONTINUATION
+MISSING = diagnostics.MISSING_BACKSLASH
 
 _NEXT_CODE = re.compile(r"\n((?:[ \t]*(?:#.*)?\n){0,50})([ \t]*)([^\s=#]{0,60})")
 _FLAG = re.compile(r"--?[A-Za-z]")

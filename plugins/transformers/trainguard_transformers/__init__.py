@@ -1,0 +1,1 @@
+"""The transformers plugin: the Trainer, its flags, and the models that it loads."""

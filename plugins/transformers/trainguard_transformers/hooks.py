@@ -1,0 +1,4 @@
+"""What this plugin registers."""
+
+# The Trainer runs on Accelerate.
+BUILDS_ON = ("accelerate",)
