@@ -11,7 +11,7 @@ Plugins are called by name from z to a, and the core last. pluggy's `tryfirst`, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 import pluggy
@@ -54,6 +54,15 @@ class Guard(NamedTuple):
     package: str | None = None
     versions: str = ""
     rules: tuple[str, ...] = ()
+
+
+class WorkerStart(NamedTuple):
+    """What a launcher gives each worker, beyond `launch.env` and `launch.program`."""
+
+    # Variables to set. The value None removes a variable.
+    environment: Mapping[str, str | None] = {}
+    # A flag that comes first among the arguments, with the local rank as its value.
+    local_rank_flag: str | None = None
 
 
 @hookspec
@@ -128,5 +137,15 @@ def trainguard_workload(launch: Launch) -> Workload | None:
 
     Leave out what the plugin does not know. An answer with a `state` comes first, and the others
     fill its gaps. Raise NotKnown if the plugin holds the state but cannot tell how.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def trainguard_worker_start(launch: Launch) -> WorkerStart | None:
+    """Say exactly how the plugin's launcher starts a worker, so that `rehearse` can do the same.
+
+    Return None for another launcher. Raise NotKnown if a value that decides the run is unknown.
+    Leave out the variables that give the rank and the world size.
     """
     raise NotImplementedError
