@@ -185,7 +185,7 @@ if __name__ == "__main__":
     parser.add_argument("--simulated", type=int, nargs="*", default=[256, 1024, 8192])
     options = parser.parse_args()
     trainguard.deactivate()
-    session.registry()  # once, in place of once a rank
+    _ = session.current().registry  # once, in place of once a rank
     if options.real:
         compare_real(options.real)  # first, since a process with threads must not fork
     if options.simulated:

@@ -63,7 +63,7 @@ def _become(rank, output):
 
 
 def fork_ranks(path):
-    session.registry()  # once, in place of once a rank
+    _ = session.current().registry  # once, in place of once a rank
     ranks, children = json.loads(path.read_text()), []
     for index, rank in enumerate(ranks):
         children.append(os.fork() or _become(rank, path.with_name(str(index))))

@@ -185,7 +185,7 @@ def test_a_node_that_was_too_slow_to_try_its_guards_is_not_checked():
 
 
 def test_a_rule_can_be_switched_off(monkeypatch):
-    monkeypatch.setattr(session.toggles(), "disabled", frozenset({"gpu-unusable"}))
+    monkeypatch.setattr(session.current().config, "disabled", frozenset({"gpu-unusable"}))
     assert report(None, {"gpu failure": "busy"})["findings"] == []
 
 

@@ -196,7 +196,7 @@ def test_any_import_order(first):
         "-c",
         f"{first}\n"
         "import torch, torch.distributed.fsdp\n"
-        "from trainguard.runtime.activation import patches\n"
+        "from trainguard.runtime import session\npatches = session.current().patches\n"
         "print(sorted({'join-ranks', 'fsdp-hybrid-shard'} & {guard.name for guard in patches}))\n"
         "dist = torch.distributed\n"
         "print(dist.init_process_group is dist.distributed_c10d.init_process_group)",

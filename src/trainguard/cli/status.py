@@ -27,22 +27,22 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _gather() -> dict[str, Any]:
-    toggles, registry = session.toggles(), session.registry()
+    config, registry = session.current().config, session.current().registry
     hooked = any(isinstance(finder, _boot.Finder) for finder in sys.meta_path)
-    problems = [*toggles.problems, *toggles.misspelt_names()]
+    problems = [*config.problems, *config.misspelt_names()]
     for problem in problems:
-        reporter.mark_said(f"trainguard: {problem}")
-    if not hooked and toggles.mode != "off":
+        reporter.mark_text_printed(f"trainguard: {problem}")
+    if not hooked and config.mode != "off":
         problems.append("trainguard.pth did not run, so a job must call trainguard.activate()")
     versions = Versions(registry.frameworks)
     packages = ["torch", *(each.package for each in registry.frameworks)]
     return {
         "version": __version__,
-        "mode": toggles.mode,
-        "mode_source": toggles.mode_source,
-        "config_file": toggles.file,
-        "disabled": sorted(toggles.disabled),
-        "rule_modes": toggles.rule_modes,
+        "mode": config.mode,
+        "mode_source": config.mode_source,
+        "config_file": config.file,
+        "disabled": sorted(config.disabled),
+        "rule_modes": config.rule_modes,
         "import_hook": hooked,
         "plugins": {name: _plugin_state(name) for name in installed_plugins()},
         "frameworks": {package: _version_state(versions, package) for package in packages},
@@ -52,9 +52,9 @@ def _gather() -> dict[str, Any]:
 
 
 def _plugin_state(name: str) -> str:
-    if name in session.toggles().disabled:
+    if name in session.current().config.disabled:
         return "disabled"
-    return "loaded" if name in session.registry().plugins else "failed to load"
+    return "loaded" if name in session.current().registry.plugins else "failed to load"
 
 
 def _version_state(versions: Versions, package: str) -> str:

@@ -33,14 +33,14 @@ def judge(outcome: Outcome) -> Report:
         "doctor": Settings.of({"outcome": outcome, **tests}),
         "ranks": Settings.of({"variants": _variants(outcome.survey), "hosts": hosts}),
     }
-    toggles = session.toggles()
+    config = session.current().config
     # The mode governs running jobs. Someone who runs the doctor wants its answer.
     rules = [
         rule
-        for rule in session.registry().rules.values()
+        for rule in session.current().registry.rules.values()
         if sections.keys() & rule.needs
-        and rule.id not in toggles.disabled
-        and toggles.rule_modes.get(rule.id) != "off"
+        and rule.id not in config.disabled
+        and config.rule_modes.get(rule.id) != "off"
     ]
     launch = Launch(Versions(), sections=sections, live=True)
     findings, not_checked = apply_rules(launch, rules)

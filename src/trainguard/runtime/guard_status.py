@@ -18,7 +18,7 @@ ATTACHED = "attached"
 def attached_guards() -> dict[str, str]:
     """Each guard's name with "attached", or the reason why it is not. This takes seconds."""
     activation.activate()
-    return {guard.name: _state(guard) for _, guard in session.registry().guards}
+    return {guard.name: _state(guard) for _, guard in session.current().registry.guards}
 
 
 def _state(guard: Guard) -> str:
@@ -39,6 +39,6 @@ def _state(guard: Guard) -> str:
         if missing and f"{module}.".startswith(f"{missing}."):
             return f"not attached: there is no module {missing}"
         return f"failed: importing {module} raises {describe(error)}"
-    if guard in activation.patches:
+    if guard in session.current().patches:
         return ATTACHED
     return f"failed: {guard.target} cannot be patched" if module in sys.modules else "failed"

@@ -47,7 +47,7 @@ def live_launch(**sections: Settings) -> Launch:
 
     gpu = probe_gpu()
     return Launch(
-        Versions(session.registry().frameworks),
+        Versions(session.current().registry.frameworks),
         topology=live_topology(),
         gpu=Setting("GPU", gpu) if gpu else UNKNOWN_GPU,
         env=Settings.of(os.environ),
@@ -58,7 +58,7 @@ def live_launch(**sections: Settings) -> Launch:
 
 def launch_of_command(argv: Sequence[str] | Command) -> Launch | None:
     """Read a launcher's own command line, such as ["deepspeed", ...], as `check` would."""
-    registry = session.registry()
+    registry = session.current().registry
     command = argv if isinstance(argv, Command) else own_command(argv)
     launch = Launch(Versions(registry.frameworks), live=True)
     return launch if read_command(registry, command, launch) else None

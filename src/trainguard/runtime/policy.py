@@ -31,13 +31,13 @@ def enforce(
 
     Raises LaunchStopped where the mode calls for it.
     """
-    toggles = session.toggles()
+    config = session.current().config
     rules = [
         rule
-        for rule in session.registry().rules_for(launch)
+        for rule in session.current().registry.rules_for(launch)
         if (only is None or rule.id in only)
         and (phase is None or rule.applies_in(phase))
-        and toggles.mode_of(rule.id) != "off"
+        and config.mode_of(rule.id) != "off"
     ]
     announce = functools.partial(reporter.announce, launch=launch, sole_witness=sole_witness)
     repairable = {each if isinstance(each, str) else each.id for each in repairs}
@@ -45,7 +45,7 @@ def enforce(
     stoppers: list[Finding] = []
     reported: list[str] = []
     for finding in apply_rules(launch, rules)[0]:
-        mode = toggles.mode_of(finding.rule)
+        mode = config.mode_of(finding.rule)
         if finding.severity == "note":
             continue
         if mode == "repair" and finding.repair:
@@ -59,7 +59,7 @@ def enforce(
             reported.append(finding.rule)
             announce(finding, "reported")
     for rule_id in reported if launch.launcher else ():
-        reporter.hand_down(rule_id)
+        reporter.mark_printed(rule_id)
     if stoppers:
         # Every rank carries the cause, since a launcher shows only the first one to fail.
         raise LaunchStopped(" ".join(f"{each.rule}: {each.message}" for each in stoppers))

@@ -109,7 +109,7 @@ def rank_facts(*, imported_only: bool = False) -> dict[str, str]:
     facts = {name: os.environ.get(name, UNSET) for name in SHARED_VARIABLES}
     facts[ROLE] = role()
     facts["Python"] = "{}.{}".format(*sys.version_info)
-    for package, _, _ in session.registry().frameworks:
+    for package, _, _ in session.current().registry.frameworks:
         in_use = package.replace("-", ".") in sys.modules
         if (in_use or not imported_only) and (version := installed_version(package)):
             facts[package] = version

@@ -8,48 +8,51 @@ import os
 import sys
 import time
 import zlib
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from trainguard.runtime import rank_info, session
+from trainguard.runtime.session import PRINTED_VARIABLE, Action
 from trainguard.util.internal_errors import contained
 
 if TYPE_CHECKING:
     from trainguard.model.findings import Finding
     from trainguard.model.launch import Launch
 
-Action = Literal["reported", "repaired", "stopped"]
 
-# What this process and its ancestors have dealt with, so that workers do not repeat their launcher.
-SAID = "TRAINGUARD_SAID"
-
-
-def say_once(text: str) -> None:
+def print_once(text: str) -> None:
     if _is_news(_fingerprint(text)):
         _write(text)
 
 
-def mark_said(text: str) -> None:
-    hand_down(_fingerprint(text))
+def mark_text_printed(text: str) -> None:
+    mark_printed(_fingerprint(text))
 
 
 def announce(finding: Finding, action: Action, launch: Launch, *, sole_witness: bool) -> None:
+    own = session.current()
+    fingerprint = _fingerprint(f"{action} {finding.rule} {finding.message}")
+    if own.sink and fingerprint not in own.sent_to_sink:
+        own.sent_to_sink.add(fingerprint)
+        with contained("the sink for findings"):
+            own.sink(_without_secrets(finding), action)
     # A worker words a finding differently from its launcher, so there the rule's id stands for it.
     if action == "reported" and finding.rule in _said():
         return
-    news = _is_news(_fingerprint(f"{action} {finding.rule} {finding.message}"), sole_witness)
+    news = _is_news(fingerprint, sole_witness)
     if news and (sole_witness or action == "stopped" or not _is_later_launcher(launch)):
         finding = _without_secrets(finding)
-        _write(_worded(finding, action))
+        if own.sink is None:
+            _write(_worded(finding, action))
         _log(finding, action)
 
 
-def hand_down(name: str) -> None:
+def mark_printed(name: str) -> None:
     if name not in _said():
-        os.environ[SAID] = " ".join([*_said(), name])
+        os.environ[PRINTED_VARIABLE] = " ".join([*_said(), name])
 
 
 def _said() -> list[str]:
-    return os.environ.get(SAID, "").split()
+    return os.environ.get(PRINTED_VARIABLE, "").split()
 
 
 def _fingerprint(text: str) -> str:
@@ -59,7 +62,7 @@ def _fingerprint(text: str) -> str:
 def _is_news(fingerprint: str, sole_witness: bool = False) -> bool:
     if fingerprint in _said():
         return False
-    hand_down(fingerprint)
+    mark_printed(fingerprint)
     if sole_witness:
         return True
     # If the module is not loaded, this process has joined no group.
@@ -114,7 +117,7 @@ def _write(text: str) -> None:
 
 
 def _log(finding: Finding, action: Action) -> None:
-    if path := session.toggles().log:
+    if path := session.current().config.log:
         record = {
             "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
             "action": action,

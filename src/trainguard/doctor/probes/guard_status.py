@@ -46,7 +46,7 @@ def _answer(seconds: int) -> None:
 
     signal.alarm(seconds)  # the parent may not live to end this process
     hooked = any(isinstance(finder, _boot.Finder) for finder in sys.meta_path)
-    if hooked or session.toggles().mode == "off":
+    if hooked or session.current().config.mode == "off":
         states = attached_guards()
     else:
         states = {"all": "failed: Python does not run trainguard.pth at start-up"}

@@ -34,7 +34,6 @@ _LINGER_SECONDS = 1.0
 _SECRET = re.compile(r"(^|[._-])(token|secret|password|key|credentials?)$", re.IGNORECASE)
 
 _groups_by_size: collections.Counter[int] = collections.Counter()
-_exchange: Exchange | None = None
 
 
 class Exchange:
@@ -89,7 +88,8 @@ class Exchange:
 
 def current() -> Exchange | None:
     """None in a forked child, which must not use its parent's connection."""
-    return _exchange if _exchange and _exchange.process == os.getpid() else None
+    exchange = session.current().exchange
+    return exchange if exchange and exchange.process == os.getpid() else None
 
 
 def before_init(call: Call) -> None:
@@ -117,28 +117,26 @@ def before_destroy(call: Call) -> None:
 
 
 def join(facts: dict[str, str] | None, *, hosted: bool = False, all_arrived: bool = False) -> None:
-    global _exchange
     import torch.distributed as dist
 
     if _has_peers() and current() is None and _has_own_store(dist):
         # A rank 0 that has already left takes its store along, and leaves nobody to agree with.
         with contextlib.suppress(dist.DistError):
             facts = facts or rank_info.rank_facts(imported_only=True)
-            _exchange = Exchange(facts, hosted=hosted, all_arrived=all_arrived)
+            session.current().exchange = Exchange(facts, hosted=hosted, all_arrived=all_arrived)
             # Registered last, so that it runs before a job's own handler ends the store.
             atexit.unregister(leave)
             atexit.register(leave)
 
 
 def leave() -> None:
-    global _exchange
     try:
         # It stays current while it closes, since the leader's last report claims its turn there.
         if exchange := current():
             with contextlib.suppress(sys.modules["torch.distributed"].DistError):
                 exchange.close()
     finally:
-        _exchange = None
+        session.current().exchange = None
 
 
 def agreed_nodes(topic: str, *, in_doubt: bool = True) -> tuple[Node, ...] | None:
@@ -176,7 +174,7 @@ def must_agree(topic: str, settings: Mapping[str, Any]) -> None:
 
     It never waits. Without a process group it does nothing.
     """
-    if (exchange := current()) and session.toggles().mode_of("ranks-differ") != "off":
+    if (exchange := current()) and session.current().config.mode_of("ranks-differ") != "off":
         facts = {key: str(value) for key, value in settings.items() if not _SECRET.search(key)}
         exchange.compare(topic, {**facts, rank_info.ROLE: rank_info.role()})
 
@@ -196,8 +194,8 @@ def _has_own_store(dist: Any) -> bool:
 
 
 def _toggles_digest() -> str:
-    toggles = session.toggles()
-    state = __version__, toggles.mode, sorted(toggles.disabled), sorted(toggles.rule_modes.items())
+    config = session.current().config
+    state = __version__, config.mode, sorted(config.disabled), sorted(config.rule_modes.items())
     return format(zlib.crc32(repr(state).encode()) % 2**24, "x")
 
 

@@ -14,7 +14,7 @@ from trainguard.runtime import session
 def echo(launch):
     yield warning(f"--report_to {sys.argv[2]} is odd", f"drop {os.environ['HUB_TOKEN']}")
 
-session.registry().rules_for = lambda launch: [echo]
+session.current().registry.rules_for = lambda launch: [echo]
 for _ in range(2):
     enforce(live_launch(), only=[echo.id], sole_witness="ALONE" in os.environ)
 """

@@ -14,8 +14,8 @@ def here(tmp_path, monkeypatch):
 
 
 def test_defaults():
-    toggles = UserConfig({})
-    assert (toggles.mode, toggles.fanout, toggles.problems) == ("repair", 8, [])
+    config = UserConfig({})
+    assert (config.mode, config.fanout, config.problems) == ("repair", 8, [])
 
 
 @pytest.mark.parametrize(
@@ -26,25 +26,25 @@ def test_a_file_in_a_parent_directory(tmp_path, name, head, saved):
     lines = ['mode = "Strict"', 'disable = ["megatron"]', 'rules.fsdp-hybrid-shard = "report"']
     text = "# größe\n" + "".join(f"{head}{line}\n" for line in lines)
     (tmp_path / name).write_bytes(saved(text).encode())
-    toggles = UserConfig({})
-    assert (toggles.mode, toggles.disabled, toggles.problems) == ("strict", {"megatron"}, [])
-    assert toggles.mode_of("fsdp-hybrid-shard") == "report"
-    assert name in toggles.mode_source
+    config = UserConfig({})
+    assert (config.mode, config.disabled, config.problems) == ("strict", {"megatron"}, [])
+    assert config.mode_of("fsdp-hybrid-shard") == "report"
+    assert name in config.mode_source
 
 
 def test_variables_override_the_named_file_and_add_to_its_list(tmp_path):
     (tmp_path / "site.toml").write_text('mode = "strict"\ndisable = ["megatron"]\nfanout = 4\n')
-    toggles = UserConfig(
+    config = UserConfig(
         {
             "TRAINGUARD_CONFIG": str(tmp_path / "site.toml"),
             "TRAINGUARD": " REPORT",
             "TRAINGUARD_DISABLE": "ranks-differ, deepspeed,",
         }
     )
-    assert (toggles.mode, toggles.mode_source, toggles.fanout) == ("report", "TRAINGUARD", 4)
-    assert toggles.disabled == {"megatron", "ranks-differ", "deepspeed"}
-    assert toggles.mode_of("ranks-differ") == "off"
-    assert list(toggles.misspelt_names()) == []
+    assert (config.mode, config.mode_source, config.fanout) == ("report", "TRAINGUARD", 4)
+    assert config.disabled == {"megatron", "ranks-differ", "deepspeed"}
+    assert config.mode_of("ranks-differ") == "off"
+    assert list(config.misspelt_names()) == []
 
 
 @pytest.mark.parametrize(
@@ -62,18 +62,18 @@ def test_variables_override_the_named_file_and_add_to_its_list(tmp_path):
 )
 def test_a_misspelling_names_the_nearest_toggle(tmp_path, env, text, meant):
     (tmp_path / "trainguard.toml").write_text(text)
-    toggles = UserConfig(env)
-    [problem] = [*toggles.problems, *toggles.misspelt_names()]
+    config = UserConfig(env)
+    [problem] = [*config.problems, *config.misspelt_names()]
     assert f"did you mean {meant!r}?" in problem
 
 
 def test_a_file_that_does_not_parse_is_named_and_nothing_is_repaired(tmp_path):
     (tmp_path / "trainguard.toml").write_text("\nmode = off\n")
-    toggles = UserConfig({})
-    [problem] = toggles.problems
+    config = UserConfig({})
+    [problem] = config.problems
     assert "trainguard.toml" in problem
     assert "line 2" in problem
-    assert toggles.mode == "report"
+    assert config.mode == "report"
 
 
 def test_a_named_file_must_exist():
@@ -97,6 +97,6 @@ def test_a_strangers_file_in_a_folder_open_to_all_is_passed_over(tmp_path, folde
 
 @given(st.dictionaries(st.sampled_from(["TRAINGUARD", "TRAINGUARD_FANOUT"]), st.text()))
 def test_no_value_raises(env):
-    toggles = UserConfig(env)
-    assert toggles.mode in MODES
-    assert toggles.fanout != 1
+    config = UserConfig(env)
+    assert config.mode in MODES
+    assert config.fanout != 1
