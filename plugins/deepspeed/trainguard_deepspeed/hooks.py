@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trainguard.hookspecs import Framework, Guard, hookimpl
+from trainguard.hookspecs import Framework, Guard, WorkerStart, hookimpl
 
 if TYPE_CHECKING:
     from trainguard.api import Command, Document, Launch, Rule
@@ -61,6 +61,17 @@ def trainguard_resolve(launch: Launch) -> None:
     from trainguard_deepspeed.readers.locate import resolve
 
     resolve(launch)
+
+
+@hookimpl
+def trainguard_worker_start(launch: Launch) -> WorkerStart | None:
+    from trainguard_deepspeed.sections import DEEPSPEED_LAUNCHER
+
+    if DEEPSPEED_LAUNCHER not in launch:
+        return None
+    flags = launch[DEEPSPEED_LAUNCHER]
+    flags.no_local_rank.require()
+    return WorkerStart(local_rank_flag="--local_rank" if flags.adds_local_rank else None)
 
 
 @hookimpl

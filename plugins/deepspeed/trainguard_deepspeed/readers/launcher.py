@@ -26,6 +26,7 @@ from trainguard.topology import Node, Rendezvous, Topology
 from trainguard_deepspeed.readers.backends import spreads
 from trainguard_deepspeed.readers.resources import Selection
 from trainguard_deepspeed.releases import Facts, Release, possible_releases, table
+from trainguard_deepspeed.sections import DEEPSPEED_LAUNCHER, LauncherFlags
 
 LAUNCHER = "deepspeed.launcher"
 _ASSUME = "--assume deepspeed==VERSION"
@@ -49,7 +50,7 @@ def read_launcher(command: Command, words: tuple[Word, ...], launch: Launch) -> 
         _check_spelling(launch, parsed, flags, releases)
     _convert(launch, options, facts)
     launch.launcher = "deepspeed"
-    launch.sections[LAUNCHER] = options
+    launch[DEEPSPEED_LAUNCHER] = LauncherFlags(options.entries, options.origin, options.gap)
     # The launcher sets this variable anew for its ranks.
     launch.env = Settings(command.env.entries, command.env.origin, command.env.gap)
     launch.env.entries.pop("CUDA_VISIBLE_DEVICES", None)

@@ -20,6 +20,7 @@ from trainguard_deepspeed.config import (
     Entries,
 )
 from trainguard_deepspeed.releases import Release, newest_release, possible_releases
+from trainguard_deepspeed.sections import DeepSpeedSettings
 
 _BLOCKS_WITH_DEFAULTS = ("zero_optimization.", "fp16.", "bf16.", "gradient_clipping")
 
@@ -30,7 +31,7 @@ def publish(config: Config) -> None:
     with contextlib.suppress(NotKnown):
         releases = possible_releases(launch)
     release = releases[-1] if releases else newest_release()
-    section = Settings(_defaults(releases[0], release) if releases else {}, config.origin)
+    section = DeepSpeedSettings(_defaults(releases[0], release) if releases else {}, config.origin)
     for path, setting in config.entries.items():
         if isinstance(setting.raw, Block):
             continue
