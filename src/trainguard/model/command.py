@@ -50,6 +50,29 @@ class Placement(NamedTuple):
     gpus_per_task: Setting[int] | None = None
     # Whether other commands of the script may start processes on the job's nodes.
     accompanied: bool = False
+    # The job's limit on each node's host memory, in bytes.
+    memory_per_node: int | None = None
+    # The GPU type that the job asks for, as the user wrote it.
+    gpu_model: Setting[str] | None = None
+
+    def anywhere(self) -> Placement:
+        """Return the placement of a command that runs on such nodes, but on an unknown number."""
+        return Placement(
+            gpus_per_node=self.gpus_per_node,
+            memory_per_node=self.memory_per_node,
+            gpu_model=self.gpu_model,
+        )
+
+
+class PythonEnvironment(NamedTuple):
+    """The installed packages that a command uses. By default they are the checker's own."""
+
+    # The absolute path of another environment that exists on this machine.
+    prefix: str | None = None
+    # Why the environment cannot be inspected, as with a container.
+    unknown: Unknown | None = None
+    # The line that selects the environment.
+    origin: Origin = NOWHERE
 
 
 class Command(NamedTuple):
@@ -63,6 +86,9 @@ class Command(NamedTuple):
     callers: tuple[Origin, ...] = ()
     # The words of the commands that were just put in the background, and so run at the same time.
     alongside: tuple[tuple[Word, ...], ...] = ()
+    python: PythonEnvironment = PythonEnvironment()
+    # What the script read from other files. It may hold secrets, so it must not be printed.
+    file_texts: tuple[str, ...] = ()
 
     @property
     def origin(self) -> Origin:

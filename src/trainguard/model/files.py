@@ -72,6 +72,8 @@ class Files(NamedTuple):
     written: Mapping[str, Document | Unknown] = {}
     doubt: Unknown | None = None
     tree: WorkdirGuess | None = None
+    # The absolute paths that the script has made with `mkdir` so far.
+    folders: frozenset[str] = frozenset()
 
     def resolve(self, path: str) -> str:
         # A leading hole may itself be an absolute path.

@@ -36,6 +36,8 @@ class Reading(NamedTuple):
     launches: list[tuple[Launch, set[Origin]]]
     # Why there is no launch, if there is none.
     lack: str = "no launch found"
+    # What the script read from other files. It may hold secrets, so it must not be printed.
+    file_texts: tuple[str, ...] = ()
 
 
 class Reader(NamedTuple):
@@ -113,13 +115,19 @@ class Reader(NamedTuple):
             launch.alongside = list(filter(None, running))
             if any(each is not command for each in spreading):
                 launch.placement = launch.placement._replace(accompanied=True)
-        return Reading(whole, [(launch, _places(command)) for launch, command in kept])
+        launches = [(launch, _places(command)) for launch, command in kept]
+        return Reading(whole, launches, file_texts=script.file_texts)
 
     def _launch(self, command: Command) -> Launch | None:
         if tree := command.files.tree:
             tree = tree._replace(words=tuple(word.text for word in command.words))
             command = command._replace(files=command.files._replace(tree=tree))
         launch = self._blank(command.origin)
+        if (model := command.placement.gpu_model) and not launch.gpu.known:
+            from trainguard.hardware.catalogue import match
+
+            if found := match(str(model.raw)):
+                launch.gpu = model.holding(found[1])
         return launch if read_command(self.registry, command, launch) else None
 
 

@@ -23,7 +23,6 @@ from trainguard.shell.commands.slurm.faults import check_unseen
 from trainguard.shell.evaluate.branches import Jump
 from trainguard.shell.evaluate.encoding import tidy
 from trainguard.shell.evaluate.interpreter import Shell
-from trainguard.shell.evaluate.programs import unplaced
 from trainguard.shell.evaluate.session import Session, place
 from trainguard.shell.evaluate.simple_command import execute
 from trainguard.shell.evaluate.state import State, Variable
@@ -48,6 +47,8 @@ class ScriptReading(NamedTuple):
     findings: dict[Rule, list[Finding]]
     # The parts of the script that could not be followed.
     unread: list[Unknown]
+    # What the script read from other files.
+    file_texts: tuple[str, ...] = ()
 
 
 def read_script(
@@ -120,15 +121,16 @@ def _read(
         with suppress(InputError):
             second, _ = attempt(wary=True)
             session = second if second.launches > session.launches else session
-    commands = session.commands
+    texts = tuple(session.file_texts)
+    commands = [each._replace(file_texts=texts) for each in session.commands]
     if session.placed_by_hand:
         commands = [each._replace(placement=_by_hand(each.placement)) for each in commands]
-    return ScriptReading(commands, session.findings, session.unread)
+    return ScriptReading(commands, session.findings, session.unread, texts)
 
 
 def _by_hand(placement: Placement) -> Placement:
     """Where some nodes are started over ssh, the script's own launcher is one among them."""
-    return placement if placement.spawner else unplaced(placement)
+    return placement if placement.spawner else placement.anywhere()
 
 
 @functools.lru_cache(maxsize=1)  # a thousand scripts then share one environment

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 from trainguard.model.holes import HOLE, hole
 from trainguard.model.settings import Setting, Unknown
-from trainguard.shell.commands.options import leading_options, names
+from trainguard.shell.commands.options import byte_size, leading_options, names
 from trainguard.shell.commands.slurm.options import Options
+from trainguard.shell.evaluate import python_environment
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.evaluate.simple_command import execute
 from trainguard.shell.syntax.text import Unsupported, origin_of
@@ -31,6 +32,8 @@ def _enter(shell: Shell, mounts: Iterable[str], directory: str | None) -> None:
     state = shell.state
     state.suspect("the command runs in a container, which has files of its own")
     state.gap = state.gap or Unknown("the container's image may set environment variables")
+    state.elsewhere = True
+    python_environment.select(shell, python_environment.unseen(shell, "a container"))
     for mount in mounts:
         host, _, inside = mount.partition(":")
         inside = inside.partition(":")[0].rstrip("/")
@@ -107,6 +110,8 @@ def docker(shell: Shell, words: list[str]) -> Status:
         if _values(options, "--gpus") not in ([], ["all"]):
             gpus: Setting[int] = Setting("GPUs per node", Unknown("docker --gpus chooses the GPUs"))
             inner.placement = inner.placement._replace(gpus_per_node=gpus)
+        for size in _values(options, "-m", "--memory"):
+            inner.placement = inner.placement._replace(memory_per_node=byte_size(size, unit=1))
         directory = [None, *_values(options, "-w", "--workdir")][-1]
         _enter(inner, _values(options, "-v", "--volume"), directory)
         inner.status = _run(inner, _values(options, "--entrypoint")[-1:] + command)

@@ -2,7 +2,7 @@
 
 _BY_HANDLER = {
     "commands.builtins:succeed": ": true sleep wait shopt trap ulimit umask alias unalias"
-    " hash sync disown chmod chown chgrp rmdir kill pkill killall clear mkdir renice",
+    " hash sync disown chmod chown chgrp rmdir kill pkill killall clear renice",
     "commands.builtins:fail": "false",
     "commands.builtins:jump": "exit return break continue",
     "commands.builtins:shift": "shift",
@@ -28,6 +28,7 @@ _BY_HANDLER = {
     "commands.paths:basename": "basename",
     "commands.paths:realpath": "realpath readlink",
     "commands.paths:copy": "cp mv ln",
+    "commands.paths:mkdir": "mkdir",
     "commands.paths:touch": "touch",
     "commands.paths:remove": "rm",
     "commands.filters:cat": "cat",
@@ -65,7 +66,8 @@ _BY_HANDLER = {
     "commands.wrappers:env": "env",
     "commands.wrappers:prefix": "nohup time timeout nice ionice stdbuf"
     " setsid numactl taskset sudo unbuffer",
-    "commands.wrappers:manager": "conda mamba micromamba uv poetry pixi pdm pipenv nsys",
+    "commands.wrappers:manager": "conda mamba micromamba uv poetry pixi pdm pipenv nsys"
+    " pyenv spack",
     "commands.wrappers:remote": "ssh pdsh clush ds_ssh",
     "commands.wrappers:xargs": "xargs",
 }

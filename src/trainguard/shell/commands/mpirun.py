@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from trainguard.model.command import UNKNOWN_NODE_COUNT, Placement
+from trainguard.model.command import UNKNOWN_NODE_COUNT
 from trainguard.model.holes import HOLE, has_hole
 from trainguard.model.settings import Setting, Unknown
 from trainguard.shell.commands.options import names
@@ -53,8 +53,12 @@ def mpirun(shell: Shell, words: list[str]) -> Status:
         )
     job = shell.placement
     allocated = job.allocated_nodes if job.allocated_nodes.known else layout.nodes
-    placement = Placement(
-        "mpirun", job.batch, allocated, layout.nodes, layout.tasks_per_node, job.gpus_per_node
+    placement = job._replace(
+        spawner="mpirun",
+        allocated_nodes=allocated,
+        nodes=layout.nodes,
+        tasks_per_node=layout.tasks_per_node,
+        gpus_per_task=None,
     )
 
     def prepare(task: Shell, last: bool) -> None:

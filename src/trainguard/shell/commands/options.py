@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Sequence
 
 from trainguard.shell.syntax.text import Unsupported, cut
@@ -9,6 +10,14 @@ from trainguard.shell.syntax.text import Unsupported, cut
 
 def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
+
+
+def byte_size(text: str, unit: int) -> int | None:
+    """Return the bytes in a size such as `64G`, or None for no limit. A bare number has `unit`."""
+    found = re.fullmatch(r"([0-9]{1,15})(?:([KMGT])B?)?", text.upper())
+    if not found:
+        return None
+    return int(found[1]) * (1024 ** ("KMGT".index(found[2]) + 1) if found[2] else unit) or None
 
 
 def short_options(

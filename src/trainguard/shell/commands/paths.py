@@ -124,6 +124,14 @@ def remove(shell: Shell, words: list[str]) -> Status:
     return True
 
 
+def mkdir(shell: Shell, words: list[str]) -> Status:
+    files = shell.state.files
+    shell.session.budget.spend(len(files.folders))
+    made = map(files.resolve, short_options(words, "pv", "m", anywhere=True)[1])
+    shell.state.files = files._replace(folders=files.folders.union(made))
+    return True
+
+
 def touch(shell: Shell, words: list[str]) -> Status:
     shell.state.suspect("touch may make it")
     return True

@@ -12,6 +12,7 @@ from trainguard.model.files import Document
 from trainguard.model.holes import HOLE, has_hole, hole, shown
 from trainguard.model.settings import NotKnown, Unknown
 from trainguard.shell.commands.declarations import lose_track
+from trainguard.shell.evaluate import python_environment
 from trainguard.shell.evaluate.branches import Status, landing
 from trainguard.shell.evaluate.encoding import tidy
 from trainguard.shell.evaluate.programs import may_write, unknown_result
@@ -32,6 +33,7 @@ _TOOLCHAIN = (
     r"(?i)(?:\w+/)?(?:cuda|cudnn|gcc|python|anaconda|miniconda|miniforge|conda|mamba|cmake|git|ninja"
     r"|singularity|apptainer|slurm)[\w.-]*(?:/.*)?"
 )
+_NO_PYTHON = r"(?i)(?:\w+/)?(?:cuda|cudnn|nccl|gcc|cmake|git|ninja|slurm|\w*mpi)[\w.-]*(?:/.*)?"
 _PROFILES = (".bashrc", ".bash_profile", ".profile", ".zshrc", "/etc/profile", "/etc/bashrc")
 
 
@@ -69,6 +71,7 @@ def source(shell: Shell, words: list[str]) -> Status:
         return False
     path = words[1]
     if re.search(_ACTIVATION, path):
+        python_environment.source_activation(shell, path, words[2:])
         return True
     if path.endswith(_PROFILES) and os.path.exists(shell.state.files.resolve(path)):
         # The caller's environment, which the script inherits, has been through it.
@@ -80,11 +83,14 @@ def source(shell: Shell, words: list[str]) -> Status:
             shell.state.gap = shell.state.gap or Unknown(reason)
         else:
             lose_track(shell, reason)
+            cause = f"whichever environment {shown(path)} selects"
+            python_environment.select(shell, python_environment.unseen(shell, cause))
             shell.state.suspect(reason)
             shell.session.skip(f"{shown(path)} cannot be read here, and may set any variable")
         return True
     if shell.may_recurse_forever(path):
         return None
+    shell.session.note_file_text(document)
     outer = shell.source, shell.state.arguments
     shell.source, shell.state.arguments = path, words[2:] or outer[1]
     try:
@@ -102,6 +108,9 @@ def module(shell: Shell, words: list[str]) -> Status:
     names = [each for each in words[1:] if each not in ("load", "add") and each[:1] != "-"]
     if names and names[0] not in ("purge", "list", "unload", "rm", "use", "avail", "reset"):
         other = next((each for each in names if not re.fullmatch(_TOOLCHAIN, each)), None)
+        if python := next((each for each in names if not re.fullmatch(_NO_PYTHON, each)), None):
+            cause = f"whichever environment the module {shown(python)} provides"
+            python_environment.select(shell, python_environment.unseen(shell, cause))
         if other and not shell.state.gap:
             shell.state.gap = Unknown(f"the module {shown(other)} may set environment variables")
     return True

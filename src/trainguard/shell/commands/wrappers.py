@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
+from trainguard.model.command import PythonEnvironment
 from trainguard.model.holes import hole
 from trainguard.model.settings import Unknown
 from trainguard.shell.commands import scripts
 from trainguard.shell.commands.filters import countable
 from trainguard.shell.commands.options import leading_options
-from trainguard.shell.evaluate import programs
+from trainguard.shell.evaluate import programs, python_environment
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.evaluate.simple_command import execute
 from trainguard.shell.evaluate.state import UNSET
@@ -29,7 +31,8 @@ _VALUED = {
     "numactl": "-N -m -C -i -p --cpunodebind --membind --physcpubind --interleave --preferred",
     "sudo": "-u -g",
     "conda": "-n --name -p --prefix --cwd",
-    "uv": "-p --python --with --extra --group --project --directory --env-file --package --index",
+    "uv": "-p --python --with --extra --group --project --directory --env-file --package --index"
+    " --with-requirements --with-editable",
     "pixi": "-e --environment --manifest-path",
     "nsys": "-o -t -s -f -c -w -x -y -d --output --trace --sample --force-overwrite --capture-range"
     " --capture-range-end --cuda-memory-usage --delay --duration --stats",
@@ -37,6 +40,8 @@ _VALUED = {
     "ds_ssh": "-f",
     "pdsh": "-w -x -R -f -l -t -u -g",
 }
+_CONDA = ("conda", "mamba", "micromamba")
+_CONDA_NAMES = ("-n", "--name", "-p", "--prefix")
 _VALUED |= {"mamba": _VALUED["conda"], "micromamba": _VALUED["conda"], "clush": _VALUED["pdsh"]}
 
 
@@ -74,8 +79,10 @@ def prefix(shell: Shell, words: list[str]) -> Status:
 
 
 def manager(shell: Shell, words: list[str]) -> Status:
-    """`conda run` and its like. Their other commands change nothing that a rule is about."""
+    """Follow a tool that manages environments, such as `conda activate` or `uv run`."""
+    tool = words[0].rpartition("/")[2]
     if words[1:2] not in (["run"], ["profile"]):
+        _change_environment(shell, tool, words[1:])
         programs.unknown_result(shell, words)
         return True
     options, rest = _split(words[0], words[2:])
@@ -84,7 +91,39 @@ def manager(shell: Shell, words: list[str]) -> Status:
     directory = options.get("--cwd") or options.get("--directory") or "."
     if "--env-file" in options:
         shell.state.gap = shell.state.gap or Unknown("--env-file may set environment variables")
-    return env(shell, ["env", "-C", directory, "--", *rest])
+    with shell.subshell() as child:
+        if tool != "nsys":
+            python_environment.select(child, _environment_of_run(child, tool, options))
+        child.status = env(child, ["env", "-C", directory, "--", *rest])
+    return shell.status
+
+
+def _change_environment(shell: Shell, tool: str, arguments: list[str]) -> None:
+    action, *operands = [each for each in arguments if not each.startswith("-")] or [""]
+    if tool in _CONDA and action == "activate":
+        environment = python_environment.conda_named(shell, operands[0] if operands else "base")
+    elif action in ("activate", "deactivate", "shell", "load", "sync", "install", "add") or (
+        action in ("pip", "env") and operands[:1] in (["install"], ["activate"])
+    ):
+        cause = f"an environment that `{tool} {action}` changes"
+        environment = python_environment.unseen(shell, cause)
+    else:
+        return
+    python_environment.select(shell, environment)
+
+
+def _environment_of_run(shell: Shell, tool: str, options: dict[str, str]) -> PythonEnvironment:
+    if tool in _CONDA:
+        name = next((options[each] for each in _CONDA_NAMES if each in options), None)
+        return python_environment.conda_named(shell, name) if name else shell.state.python
+    if tool == "uv" and "--active" in options:
+        return shell.state.python
+    changes = ("--with", "--isolated", "--no-project", "--python", "-p", "--extra", "--group")
+    if tool == "uv" and not any(name.startswith(changes) for name in options):
+        project = options.get("--project") or options.get("--directory") or "."
+        folder = shell.state.scalar("UV_PROJECT_ENVIRONMENT") or ".venv"
+        return python_environment.at_prefix(shell, os.path.join(project, folder))
+    return python_environment.unseen(shell, f"an environment that `{tool} run` builds")
 
 
 def remote(shell: Shell, words: list[str]) -> Status:
@@ -99,6 +138,8 @@ def remote(shell: Shell, words: list[str]) -> Status:
         far.state.files = far.state.files._replace(cwd=hole("remote_directory"))
         far.state.suspect("the command runs on another machine")
         far.host = session.result("remote_host", *words)
+        far.state.elsewhere = True
+        python_environment.select(far, python_environment.unseen(shell, "another machine's shell"))
         programs.forget_placement(far)
         scripts.run_text(far, join(rest, " ") if rest else shell.input.rest())
     session.placed_by_hand |= session.launches > launches

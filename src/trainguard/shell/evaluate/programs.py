@@ -6,10 +6,11 @@ import re
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from trainguard.model.command import UNKNOWN_NODE_COUNT, Command, Placement, Word
+from trainguard.model.command import Command, Word
 from trainguard.model.holes import HOLE, shown
-from trainguard.model.settings import Setting, Unknown
+from trainguard.model.settings import Unknown
 from trainguard.shell import diagnostics
+from trainguard.shell.evaluate import python_environment
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.evaluate.session import place
 from trainguard.shell.limits import MAX_COMMANDS, LimitError
@@ -82,6 +83,9 @@ def run_program(shell: Shell, words: list[str]) -> Status:
     if is_python(words[0]) and (printed := host_commands.python_output(shell, words)) is not None:
         shell.print(printed, "\n")
         return True
+    if re.match(r"\S*(pip3?|python[0-9.]* -m pip) (-\S+ )*install ", " ".join(words[:6])):
+        cause = "an environment that `pip install` changes"
+        python_environment.select(shell, python_environment.unseen(shell, cause))
     if scripts.is_script(shell, words[0]):
         return scripts.bash(shell, ["bash", *words])
     if words[0].startswith("-"):
@@ -106,7 +110,8 @@ def _record(shell: Shell, words: list[str]) -> None:
         Word(str(word), origin if origin.file else session.origin)
         for word, origin in zip(words, origins, strict=True)
     )
-    command = Command(arguments, env, state.files, shell.placement)
+    python = python_environment.of_command(shell, words[0])
+    command = Command(arguments, env, state.files, shell.placement, python=python)
     session.commands.append(command._replace(alongside=_alongside(shell, command)))
     if starts_job(words):
         session.launches += 1
@@ -164,13 +169,5 @@ def unknown_result(shell: Shell, words: list[str]) -> Status:
     return None
 
 
-def unplaced(placement: Placement) -> Placement:
-    """The placement of a command that runs on nodes which we cannot count."""
-    tasks: Setting[int] = Setting("tasks per node", 1, given=False)
-    return Placement(
-        None, False, UNKNOWN_NODE_COUNT, UNKNOWN_NODE_COUNT, tasks, placement.gpus_per_node
-    )
-
-
 def forget_placement(shell: Shell) -> None:
-    shell.placement = unplaced(shell.placement)
+    shell.placement = shell.placement.anywhere()

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from trainguard.engine.rule import Rule
 from trainguard.model.command import Command
+from trainguard.model.files import Document
 from trainguard.model.findings import Finding
 from trainguard.model.holes import HOLE, hole
 from trainguard.model.settings import NOWHERE, Origin, Unknown
@@ -51,6 +52,8 @@ class Session:
         self.choices: dict[str, Sequence[str]] = {}
         # Holes that are known to be one word each, such as the names of nodes.
         self.single_words: set[str] = set()
+        # The contents of the files that the script has read.
+        self.file_texts: dict[str, None] = {}
         self._absent: set[str] = set()
         self._holes: dict[Hashable, str] = {}
         self._uses: dict[str, int] = {}
@@ -61,6 +64,11 @@ class Session:
             each.origin != finding.origin for each in findings
         ):
             findings.append(finding)
+
+    def note_file_text(self, document: Document) -> None:
+        """Remember text that came from a file. What the script itself wrote does not count."""
+        if document.start.file != self.origin.file:
+            self.file_texts[document.text] = None
 
     def skip(self, reason: str, remedy: str | None = None) -> Unknown:
         """Record that part of the script was not read."""

@@ -8,11 +8,11 @@ from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trainguard.model.holes import has_hole
+from trainguard.model.holes import has_hole, shown
 from trainguard.model.settings import Unknown
 from trainguard.shell import diagnostics
 from trainguard.shell.commands import declarations
-from trainguard.shell.evaluate import expansion, programs, streams, variables
+from trainguard.shell.evaluate import expansion, programs, python_environment, streams, variables
 from trainguard.shell.evaluate.branches import Status, fork, landing
 from trainguard.shell.evaluate.state import Variable
 from trainguard.shell.syntax import typos
@@ -153,6 +153,8 @@ def _execute_program(shell: Shell, words: list[str]) -> Status:
         child.state.gap = child.state.gap or Unknown(reason)
         child.state.suspect(reason)
         programs.forget_placement(child)
+        wrapper = f"whichever environment `{shown(words[0])[:60]}` provides"
+        python_environment.select(child, python_environment.unseen(shell, wrapper))
         launch = words[start:]
         child.status = execute(
             child, programs.submitted(shell, launch) if programs.is_python(words[0]) else launch

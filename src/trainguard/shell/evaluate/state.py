@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
+from trainguard.model.command import PythonEnvironment
 from trainguard.model.files import Document, Files
 from trainguard.model.settings import NOWHERE, Origin, Setting, Settings, Unknown
 from trainguard.shell.syntax.text import cut, join
@@ -46,8 +47,6 @@ class State:
     `gap` says why the environment may hold more. With `blind`, the script's own variables may too.
     """
 
-    __slots__ = ("arguments", "blind", "directories", "files", "gap", "variables")
-
     def __init__(self, variables: dict[str, Variable], files: Files) -> None:
         self.variables = variables
         self.files = files
@@ -55,11 +54,16 @@ class State:
         self.directories: tuple[str, ...] = ()
         self.gap: Unknown | None = None
         self.blind = False
+        # The active Python environment, and what PATH held when it was selected.
+        self.python = PythonEnvironment()
+        self.search_path = self.scalar("PATH") or ""
+        self.conda_root = ""
+        # Whether paths refer to a container or to another machine.
+        self.elsewhere = False
 
     def copy(self) -> State:
-        other = State(self.variables.copy(), self.files)
-        other.arguments, other.directories = self.arguments, self.directories
-        other.gap, other.blind = self.gap, self.blind
+        other = State.__new__(State)
+        vars(other).update(vars(self), variables=self.variables.copy())
         return other
 
     def scalar(self, name: str) -> str | None:
@@ -105,6 +109,10 @@ class State:
             self.files = _merge_files(self.files, other.files, blur)
         self.gap = self.gap or other.gap
         self.blind |= other.blind
+        if self.python.prefix != other.python.prefix or other.python.unknown:
+            reason = "the job's Python environment depends on a condition that is not known"
+            unknown = self.python.unknown or other.python.unknown or Unknown(reason)
+            self.python = PythonEnvironment(None, unknown, self.python.origin)
 
 
 def merge_texts(name: str, one: str, other: str, blur: Blur) -> str:
@@ -175,4 +183,4 @@ def _merge_files(one: Files, other: Files, blur: Blur) -> Files:
             for path, content in {**one.written, **other.written}.items()
         }
     cwd = one.cwd if one.cwd == other.cwd else blur("directory", ())
-    return Files(cwd, written, one.doubt or other.doubt, one.tree)
+    return Files(cwd, written, one.doubt or other.doubt, one.tree, one.folders | other.folders)

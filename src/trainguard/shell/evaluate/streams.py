@@ -46,6 +46,7 @@ def read_file(shell: Shell, path: str) -> str:
     if document is None or document.text.count("\n") > MAX_LINES:
         return shell.session.result("contents", files.resolve(path))
     shell.session.budget.spend(len(document.text))
+    shell.session.note_file_text(document)
     return from_document(document)
 
 

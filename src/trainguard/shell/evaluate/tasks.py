@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from trainguard.model.command import Command, Placement, Word
 from trainguard.model.settings import Setting, Settings
 from trainguard.shell.evaluate.branches import Status
-from trainguard.shell.evaluate.programs import unplaced
 from trainguard.shell.evaluate.simple_command import execute
 
 if TYPE_CHECKING:
@@ -57,9 +56,9 @@ def _compare(firsts: list[Command], lasts: list[Command]) -> list[Command]:
             words = _mark_words(first.words, last.words)
             commands.append(first._replace(words=words, env=_mark_env(first.env, last.env)))
         else:
-            commands.append(first._replace(placement=unplaced(first.placement)))
+            commands.append(first._replace(placement=first.placement.anywhere()))
     only_last = (each for others in waiting.values() for each in others)
-    return commands + [each._replace(placement=unplaced(each.placement)) for each in only_last]
+    return commands + [each._replace(placement=each.placement.anywhere()) for each in only_last]
 
 
 def _mark_words(words: tuple[Word, ...], others: Sequence[Word]) -> tuple[Word, ...]:

@@ -10,7 +10,7 @@ from trainguard.model.files import Document
 from trainguard.model.holes import has_hole, hole, shown
 from trainguard.model.settings import Setting, Unknown
 from trainguard.shell.commands.slurm import faults
-from trainguard.shell.commands.slurm.layout import Layout, lay_out, requested_nodes
+from trainguard.shell.commands.slurm.layout import Layout, lay_out, requested_nodes, with_resources
 from trainguard.shell.commands.slurm.options import Options, directives, parse_options
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.limits import MAX_ITEMS
@@ -108,7 +108,8 @@ def start_job(shell: Shell, script: Document | None, given: Options | None = Non
         gpus = _granted(layout.gpus_per_node, gpus, "exclusive" in options)
     allocated = nodes if _from_user(nodes) else layout.nodes
     first = Setting("nodes", 1, allocated.origin, given=False)
-    shell.placement = Placement(None, True, allocated, first, gpus_per_node=gpus)
+    placement = Placement(None, True, allocated, first, gpus_per_node=gpus)
+    shell.placement = with_resources(placement, options, layout)
     state = shell.state
     state.variables = {k: v for k, v in state.variables.items() if not k.startswith("SLURM_")}
     limit_exports(shell, options.get("export"))

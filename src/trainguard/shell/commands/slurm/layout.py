@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import re
 from typing import NamedTuple
 
-from trainguard.model.command import UNKNOWN_NODE_COUNT
+from trainguard.model.command import UNKNOWN_NODE_COUNT, Placement
 from trainguard.model.settings import NotKnown, Setting, Unknown, derive
+from trainguard.shell.commands.options import byte_size
 from trainguard.shell.commands.slurm.options import Options, count, gres_gpus
 
 
@@ -37,6 +40,29 @@ def requested_nodes(options: Options) -> Setting[int] | None:
     if tasks and per_node:
         return derive("nodes", lambda: -(-tasks.value // per_node.value), tasks.origin)
     return Setting("nodes", 1, tasks.origin, given=False) if tasks and tasks.raw == 1 else None
+
+
+def with_resources(placement: Placement, options: Options, layout: Layout) -> Placement:
+    """Return the placement with the host memory and the GPU type that the options ask for."""
+    memory = placement.memory_per_node
+    cpus = counted(options, "cpus-per-task")
+    factors = {
+        "mem": [1],
+        "mem-per-gpu": [placement.gpus_per_node.raw],
+        "mem-per-cpu": [cpus and cpus.raw, layout.tasks_per_node.raw],
+    }
+    for name in factors.keys() & options.keys():
+        numbers = [byte_size(str(options[name].raw), unit=2**20), *factors[name]]
+        known = [each for each in numbers if isinstance(each, int)]
+        memory = math.prod(known) if known == numbers else None
+    model = placement.gpu_model
+    for name in ("gres", "gpus", "gpus-per-node", "gpus-per-task"):
+        prefix = "(?:gres[/:])?gpu:" if name == "gres" else ""
+        text = str(options[name].raw) if name in options else ""
+        types = re.findall(rf"(?:^|,){prefix}([A-Za-z][\w.-]*)(?::[^,]*)?(?=,|$)", text)
+        if len(types) == 1:
+            model = options[name].holding(types[0])
+    return placement._replace(memory_per_node=memory, gpu_model=model)
 
 
 def lay_out(options: Options, nodes: Setting[int]) -> Layout:

@@ -9,7 +9,13 @@ from trainguard.model.holes import HOLE, has_hole, hole
 from trainguard.model.settings import Setting, Unknown, derive
 from trainguard.shell.commands.slurm import faults
 from trainguard.shell.commands.slurm import job as slurm
-from trainguard.shell.commands.slurm.layout import Layout, counted, lay_out, requested_nodes
+from trainguard.shell.commands.slurm.layout import (
+    Layout,
+    counted,
+    lay_out,
+    requested_nodes,
+    with_resources,
+)
 from trainguard.shell.commands.slurm.options import Options, count, parse_options
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.evaluate.tasks import run_tasks
@@ -37,7 +43,7 @@ def srun(shell: Shell, words: list[str]) -> Status:
             tasks=layout.tasks.holding(hidden),
             tasks_per_node=layout.tasks_per_node.holding(hidden),
         )
-    placement = _placement(shell, options, layout)
+    placement = with_resources(_placement(shell, options, layout), options, layout)
     has_gpus = bool(layout.gpus_per_node) or "SLURM_JOB_GPUS" in shell.state.variables
 
     def prepare(task: Shell, last: bool) -> None:
@@ -135,9 +141,16 @@ def _placement(shell: Shell, options: Options, layout: Layout) -> Placement:
     if shell.background and nodes.raw != allocated.raw:
         # Other steps may run beside this one on the other nodes.
         shell.session.placed_by_hand = True
-        return Placement(gpus_per_node=gpus, tasks_per_node=layout.tasks_per_node)
+        return job.anywhere()._replace(gpus_per_node=gpus, tasks_per_node=layout.tasks_per_node)
     bound = _bound_gpus(shell, options, layout)
-    return Placement("srun", job.batch, allocated, nodes, layout.tasks_per_node, gpus, bound)
+    return job._replace(
+        spawner="srun",
+        allocated_nodes=allocated,
+        nodes=nodes,
+        tasks_per_node=layout.tasks_per_node,
+        gpus_per_node=gpus,
+        gpus_per_task=bound,
+    )
 
 
 def _bound_gpus(shell: Shell, options: Options, layout: Layout) -> Setting[int] | None:
