@@ -31,6 +31,7 @@ from trainguard.model.holes import HOLE, has_hole, hole, shown
 from trainguard.model.launch import Launch
 from trainguard.model.sections import Field, Section
 from trainguard.model.settings import NOWHERE, NotKnown, Origin, Setting, Settings, Unknown, derive
+from trainguard.util.redaction import is_secret_name
 from trainguard.util.suggest import nearest_divisors, nearest_multiples, nearest_name
 from trainguard.util.wording import counted, either, listed
 
@@ -84,6 +85,7 @@ __all__ = [
     "has_hole",
     "hole",
     "invalid",
+    "is_secret_name",
     "listed",
     "load_config",
     "load_yaml_documents",

@@ -19,9 +19,9 @@ def laid_over(write, here, monkeypatch):
     write("Old_Egg.egg-info/entry_points.txt", points)
     write("older-3.egg-info", "Name: older\nVersion: 3\n")
     monkeypatch.setattr(sys, "path", [str(here), *sys.path])
-    package_metadata._folders.cache_clear()
+    package_metadata.forget()
     yield
-    package_metadata._folders.cache_clear()
+    package_metadata.forget()
 
 
 def test_versions():

@@ -13,6 +13,7 @@ from trainguard.util.suggest import did_you_mean
 
 COMMANDS = {
     "check": "judge a launch script or config before it is submitted",
+    "rehearse": "run the training program without a GPU, before the job is queued",
     "estimate": "estimate GPU memory, or the time of a collective",
     "doctor": "test the nodes of a job, in place of its training script",
     "status": "show the mode, the plugins and the guards that attach",

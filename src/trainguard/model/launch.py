@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from trainguard.model.command import Command, Placement
+from trainguard.model.command import Command, Placement, Word
 from trainguard.model.findings import Finding
 from trainguard.model.gpu import Gpu
 from trainguard.model.sections import Section
@@ -51,6 +52,8 @@ class Launch:
     reader_findings: dict[Rule, list[Finding]] = field(default_factory=dict)
     # What the readers could not find out, such as a config whose path is unknown.
     unread: list[Unknown] = field(default_factory=list)
+    # The program's arguments that a plugin has read without storing a Setting. See `mark_read`.
+    read_words: set[str] = field(default_factory=set)
     # Phrases for the one-line summary, such as "ZeRO-3" or "global batch 512".
     summary: list[str] = field(default_factory=list)
     noticed: dict[str, list[Finding]] = field(default_factory=dict)
@@ -72,6 +75,18 @@ class Launch:
     def report(self, rule: Rule, finding: Finding) -> None:
         """Record a fault that a reader found. `rule` is usually made by `diagnostic`."""
         self.reader_findings.setdefault(rule, []).append(finding)
+
+    def mark_read(self, *words: Word) -> None:
+        """Record that a plugin has understood these arguments, such as `model.layers=4`.
+
+        Otherwise overrides and config files among the program's arguments are listed as not
+        checked. There is no need to mark a file that was opened with `Files.read` or `find_config`.
+        """
+        self.read_words.update(word.text for word in words)
+
+    def known_settings(self) -> Iterator[Setting[Any]]:
+        """Yield every setting that a reader has stored, apart from the environment."""
+        return _settings_in((self.topology, self.placement, self.gpu, *self.sections.values()))
 
     def notice(self, rule_id: str, finding: Finding) -> None:
         self.noticed.setdefault(rule_id, []).append(finding)
@@ -95,3 +110,13 @@ class Launch:
     def in_worker(self) -> bool:
         """Whether the facts come from a running training process."""
         return self.launcher is None and self.live
+
+
+def _settings_in(holders: tuple[object, ...]) -> Iterator[Setting[Any]]:
+    for holder in holders:
+        if isinstance(holder, Setting):
+            yield holder
+        elif isinstance(holder, Settings):
+            yield from holder.entries.values()
+        elif isinstance(holder, tuple) and not isinstance(holder, Command):
+            yield from _settings_in(holder)

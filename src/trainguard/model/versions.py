@@ -5,10 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import re
+import sys
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from trainguard.model.settings import NotKnown, Unknown
@@ -17,6 +17,7 @@ from trainguard.util import package_metadata
 if TYPE_CHECKING:
     from trainguard.hookspecs import Framework
 
+_FROM_OPTION = "given with --assume"
 _COMMIT = r"(^|\.)(git|g)?[0-9a-f]{7,40}($|\.)|^unknown$"
 
 
@@ -34,6 +35,8 @@ def release(text: str) -> Version:
 
 @functools.cache
 def matches(version: Version, specifier: str) -> bool:
+    from packaging.specifiers import SpecifierSet  # slow to import, and often not needed
+
     return version in SpecifierSet(specifier)
 
 
@@ -55,23 +58,85 @@ def _span(text: str) -> tuple[Version, Version]:
     return Version(before), after
 
 
+class Installation(NamedTuple):
+    """The Python environment that a job runs in."""
+
+    # Where it is, to follow "installed" in a sentence.
+    place: str = "here"
+    # The folders that hold its packages. None stands for this process's own `sys.path`.
+    folders: tuple[str, ...] | None = None
+    # The path of its `python`, if that is known.
+    interpreter: str | None = sys.executable
+    # Why nothing is known about it, such as "the job runs in a container".
+    hidden: str | None = None
+
+    @classmethod
+    def unseen(cls, reason: str) -> Installation:
+        return cls("", (), None, reason)
+
+    def version(self, package: str) -> str | None:
+        if self.folders is None:
+            return installed_version(package)
+        return package_metadata.version(package, self.folders)
+
+
+OWN_INSTALLATION = Installation()
+
+
 class Versions:
-    """The versions that the user stated, or else those that are installed."""
+    """The versions that the user stated, or else those of the job's Python environment."""
 
     def __init__(
-        self, frameworks: Iterable[Framework] = (), assumed: Mapping[str, str] | None = None
+        self,
+        frameworks: Iterable[Framework] = (),
+        assumed: Mapping[str, str] | None = None,
+        installation: Installation = OWN_INSTALLATION,
     ) -> None:
         self._frameworks = {framework.package: framework for framework in frameworks}
-        self._assumed = {package_metadata.canonical(k): v for k, v in (assumed or {}).items()}
+        self._assumed = {
+            package_metadata.canonical(package): (version, _FROM_OPTION)
+            for package, version in (assumed or {}).items()
+        }
+        self.installation = installation
+        # The packages on whose version an answer has depended. The engine clears and reads this.
+        self.consulted: set[str] = set()
 
-    def assuming(self, package: str, version: str) -> Versions:
-        """Return these versions, with another one for `package`."""
+    def assuming(self, package: str, version: str, source: str = _FROM_OPTION) -> Versions:
+        """Return these versions, with another one for `package`.
+
+        `source` follows the version in a sentence, as in "read from the checkout /opt/Megatron-LM".
+        """
         other = copy.copy(self)
-        other._assumed = {**self._assumed, package: version}
+        other._assumed = {**self._assumed, package: (version, source)}
         return other
 
+    def within(self, installation: Installation) -> Versions:
+        """Return the same assumptions, over another Python environment."""
+        other = copy.copy(self)
+        other.installation = installation
+        return other
+
+    @property
+    def packages(self) -> list[str]:
+        """The packages that the plugins know, and those that were assumed."""
+        return sorted({"torch", *self._frameworks, *self._assumed})
+
+    def is_assumed(self, package: str) -> bool:
+        return package in self._assumed
+
     def text(self, package: str) -> str | None:
-        return self._assumed.get(package) or installed_version(package)
+        """Return the version as it is written, or None if it is not known."""
+        if package in self._assumed:
+            return self._assumed[package][0]
+        return self.installation.version(package)
+
+    def source(self, package: str) -> str:
+        """Return where the version came from, such as "installed in /opt/env"."""
+        if package in self._assumed:
+            return self._assumed[package][1]
+        if self.installation.folders is None:
+            return f"installed in trainguard's own environment, {sys.prefix}"
+        return f"installed {self.installation.place}"
 
     def span(self, package: str) -> tuple[Version, Version]:
         """Return the oldest and newest version that the package may behave like.
@@ -82,7 +147,10 @@ class Versions:
         remedy = f"--assume {package}==VERSION"
         text = self.text(package)
         if text is None:
-            raise NotKnown(Unknown(f"{package} is not installed here", remedy))
+            reason = f"{package} is not installed {self.installation.place}"
+            if hidden := self.installation.hidden:
+                reason = f"the version of {package} is not known, because {hidden}"
+            raise NotKnown(Unknown(reason, remedy))
         try:
             version = release(text)
         except InvalidVersion:
@@ -98,6 +166,7 @@ class Versions:
         oldest, newest = self.span(package)
         if oldest != newest:
             raise NotKnown(self._between_releases(package))
+        self.consulted.add(package)
         return newest
 
     def match(self, package: str, specifier: str) -> bool:
@@ -107,10 +176,10 @@ class Versions:
         """
         oldest, newest = self.span(package)
         answer = matches(newest, specifier)
-        if oldest != newest and any(
-            matches(each, specifier) != answer for each in (oldest, release(self.text(package)))
-        ):
+        numbered = release(self.text(package))
+        if any(matches(each, specifier) != answer for each in (oldest, numbered)):
             raise NotKnown(self._between_releases(package))
+        self.consulted.add(package)
         return answer
 
     def _between_releases(self, package: str) -> Unknown:

@@ -21,7 +21,11 @@ def raise_if_debugging(failure: BaseException) -> None:
 
 
 def describe(failure: BaseException) -> str:
-    return " ".join(f"{type(failure).__name__}: {failure}".split())[:300]
+    """Return an exception as one short line. It may quote a value, so secrets are masked."""
+    from trainguard.util.redaction import Secrets
+
+    text = Secrets([" ".join(sys.argv)], os.environ).hide(f"{type(failure).__name__}: {failure}")
+    return " ".join(text.split())[:300]
 
 
 def report_failure(activity: str, failure: Exception) -> None:

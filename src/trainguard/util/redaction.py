@@ -1,47 +1,146 @@
-"""Keeps tokens and passwords out of what is printed."""
+"""Recognises tokens and passwords by their name or their form, and masks them.
+
+This is the one definition of a secret, for `check`, for running jobs and for plugins. No such list
+is complete, so `check` also masks every value that it does not know. See `checking.excerpts`.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-_NAME = r"(?:token|secret|passw(?:or)?d|credentials?|api-?key|[_-]key)"
-# A value that its place gives away, as in `--hub_token X`, `TOKEN=${TOKEN:-X}` or `wandb login X`.
-_NAMED = (
-    rf"(?i)((?:{_NAME}[\"']?(?:[ \t]*[=:]-?[ \t]*|[ \t]+)|wandb login[ \t]+(?:--\w+[ \t]+)*"
-    r"|(?:sshpass|docker login)\b[^\n]{0,80}?-p ?)\\?)"
-    r"""("[^"$\n]+"|'[^'\n]+'|["']?[^\s"'$\\-][^\s"'}]*)"""
+MASK = "***"
+
+# Every secret name contains one of these. Most texts contain none, which saves the full search.
+_HINT = r"(?i:token|secret|pass|pwd|key|credential|webhook|auth|cookie|dsn|pat\b)"
+_ALWAYS_SECRET = ("secret", "password", "passwd", "passphrase", "credential", "apikey", "webhook")
+_SECRET_AT_THE_END = ("key", "pass", "sshpass", "pwd", "pat", "auth", "cookie", "dsn")
+# These may follow the telling word, as in HF_TOKEN_WRITE.
+_QUALIFIERS = r"\d+|write|read|ro|rw|base|b|id|value|prod|dev|test|old|new"
+# In training, a token is more often a piece of text.
+_TEXT_TOKEN = (
+    r"\b(eos|eod|bos|pad|unk|sep|cls|mask|image|start|stop|end|per|max|num) token"
+    r"|token (dispatcher|drop|loss|limit|len|length|count|budget|type|level)\b"
 )
-# A value that its form gives away. Each alternative has one group, for the text that stays.
-_SHAPED = (
-    r"(://?)[^\s/@]{1,300}(?=@)"
-    r"|([?&][\w.-]{1,40}=)[^\s&\"']+"
+
+_VALUE = r"""\\?("[^"$\n]+"|'[^'\n]+'|["']?[^\s"'$\\-][^\s"'}]*)"""
+_BLANK = r"(?:[ \t]|\\\r?\n)+"
+# `--hub_token X`, `TOKEN=X`, `${TOKEN:-X}` or `"token": "X"`. The value is not consumed, since it
+# may hold another name.
+_NAME_AND_VALUE = (
+    rf"(?<![\w.-])(?=[\w.-]{{0,80}}?{_HINT})"
+    rf"""(?:(--?[\w.-]{{1,80}}){_BLANK}|([\w.-]{{1,80}})\\?["']?[ \t]*[=:]-?[ \t]*)(?={_VALUE})"""
+)
+_LOGIN = (
+    rf"(?:wandb login{_BLANK}(?:--\w+{_BLANK})*|(?:sshpass|docker login)\b[^\n]{{0,80}}?-p ?)"
+    + _VALUE
+)
+# Each alternative has one group, for the text that stays.
+_KNOWN_FORMS = (
+    r"""(://?)(?:[^\s/:@]{0,300}:[^\s"']{1,300}|[^\s/@]{1,300})(?=@)"""
+    r"""|([?&][\w.-]{1,40}=)[^\s&"']+"""
+    r"""|(//?hooks\.[\w.-]{1,80}/|/webhook\w{0,9}/)[^\s"']+"""
     r"|(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}"
-    r"|(\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|nvapi-|wandb_v1_))(?=[\w-]{0,99}[A-Z\d])"
-    r"[\w-]{20,300}(?![\w.-])"
+    r"|(\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|nvapi-|wandb_v1_))"
+    r"(?=[\w-]{0,99}[A-Z\d])[\w-]{20,300}(?![\w.-])"
     r"|(\bA[KS]IA)[A-Z\d]{16}"
+    r"|(\beyJ)[\w-]{8,999}\.eyJ[\w.-]+"
     r"|((?<![\w/@]))[\da-f]{40}\b"
 )
-# Shorter values, such as `True` or `text`, are also ordinary words.
-_SHORTEST = 8
-_MOST_REMEMBERED = 100
+_SHORTEST_VALUE = 4
+
+
+def is_secret_name(name: str) -> bool:
+    """Return whether a variable, flag or key, such as `HF_TOKEN` or `comet.api_key`, is a secret.
+
+    Never print the value of such a setting, and never send it to another rank.
+    """
+    if not re.search(_HINT, name) or name in ("PWD", "OLDPWD"):
+        return False
+    if any(each in name.lower() for each in _ALWAYS_SECRET):
+        return True
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)]
+    if re.search(_TEXT_TOKEN, " ".join(words)):
+        return False
+    while len(words) > 1 and re.fullmatch(_QUALIFIERS, words[-1]):
+        words.pop()
+    if words[-1] in _SECRET_AT_THE_END or words[-1].endswith("token"):
+        return True
+    return name.isupper() and "token" in words
 
 
 class Secrets:
-    """The values that scripts and the environment give to names such as HF_TOKEN."""
+    """The secret values that have been seen, so that they are masked wherever they appear again.
+
+    texts: scripts, configs or command lines, which are searched for values with a secret name.
+    env: variables, of which those with a secret name are remembered.
+    """
 
     def __init__(self, texts: Iterable[str] = (), env: Mapping[str, str] | None = None) -> None:
-        values = {v for name, v in (env or {}).items() if re.search(f"(?i){_NAME}$", name)}
+        self._values: set[str] = set()
+        # The lengths of the values by their first characters. With this index, the time that
+        # `hide` takes does not grow with the number of values.
+        self._lengths: dict[str, set[int]] = {}
         for text in texts:
-            values.update(found[2].strip("\"'") for found in re.finditer(_NAMED, text))
-        likely = (each for each in values if len(each) >= _SHORTEST and not each.isdigit())
-        self._values = sorted(likely, key=lambda each: (-len(each), each))[:_MOST_REMEMBERED]
+            self.learn_from(text)
+        for name, value in (env or {}).items():
+            self.learn(name, value)
+
+    def learn_from(self, text: str) -> None:
+        """Remember the values that `text` gives to secret names."""
+        for start, end in _named_values(text):
+            self._add_unless_ordinary(text[start:end].strip("\"'"))
+
+    def learn(self, name: str, value: str) -> None:
+        """Remember `value` if `name` is that of a secret."""
+        if is_secret_name(name):
+            self._add_unless_ordinary(value.strip())
+
+    def _add_unless_ordinary(self, value: str) -> None:
+        # A number, or a short word such as `True` or `text`, would be masked all over a message.
+        if not value.isdigit() and len(value) >= (8 if value.isalpha() else 6):
+            self.add(value)
+
+    def add(self, value: str) -> None:
+        """Mask `value` from now on, unless it has fewer than four characters."""
+        if len(value) >= _SHORTEST_VALUE:
+            self._values.add(value)
+            self._lengths.setdefault(value[:_SHORTEST_VALUE], set()).add(len(value))
 
     def hide(self, text: str) -> str:
-        """`text`, with stars for these values and for whatever has the form of a secret."""
-        for each in self._values:
-            text = text.replace(each, "***")
-        return re.sub(_SHAPED, lambda found: found[found.lastindex or 0] + "***", text)
+        """Return a message with stars in place of every secret."""
+        text = _masked(text, self._occurrences(text))
+        text = re.sub(_KNOWN_FORMS, lambda found: found[found.lastindex or 0] + MASK, text)
+        # In a sentence, only `name=value` is certainly a value. "--hub_token needs a value" is not.
+        return _masked(text, (span for span in _named_values(text) if text[span[0] - 1] == "="))
 
     def hide_in_source(self, line: str) -> str:
-        return re.sub(_NAMED, r"\1***", self.hide(line))
+        """Return a line of a script or config with stars in place of every secret."""
+        return self.hide(_masked(line, _named_values(line)))
+
+    def _occurrences(self, text: str) -> Iterator[tuple[int, int]]:
+        for start in range(len(text)) if self._values else ():
+            for length in self._lengths.get(text[start : start + _SHORTEST_VALUE], ()):
+                is_flag_name = text.endswith("--", 0, start)
+                if text[start : start + length] in self._values and not is_flag_name:
+                    yield start, start + length
+
+
+def _named_values(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each value that follows a secret name or a login command."""
+    if re.search(_HINT, text):
+        for found in re.finditer(_NAME_AND_VALUE, text):
+            # A key that is just called `key` usually selects something, as in Kubernetes.
+            if found[2] != "key" and is_secret_name(found[1] or found[2]):
+                yield found.span(3)
+    if "login" in text or "sshpass" in text:
+        yield from (found.span(1) for found in re.finditer(_LOGIN, text))
+
+
+def _masked(text: str, spans: Iterable[tuple[int, int]]) -> str:
+    pieces, position = [], 0
+    for start, end in sorted(spans):
+        if start >= position:
+            pieces += [text[position:start], MASK]
+        position = max(position, end)
+    return "".join([*pieces, text[position:]])
