@@ -183,7 +183,7 @@ def test_a_misspelt_toggle_is_said_once_for_a_process_and_its_children(script):
         TRAINGUARD_DISABLE="fsdp-hybird-shard",
     )
     [line] = done.said
-    assert line.endswith("did you mean 'fsdp-hybrid-shard'?")
+    assert "did you mean 'fsdp-hybrid-shard'?" in line
 
 
 @pytest.mark.frameworks

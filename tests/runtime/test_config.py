@@ -60,11 +60,79 @@ def test_variables_override_the_named_file_and_add_to_its_list(tmp_path):
         ({}, '[rules]\nranks-differ = "stirct"', "strict"),
     ],
 )
-def test_a_misspelling_names_the_nearest_toggle(tmp_path, env, text, meant):
+def test_a_misspelling_names_the_nearest_valid_name(tmp_path, env, text, meant):
     (tmp_path / "trainguard.toml").write_text(text)
     config = UserConfig(env)
     [problem] = [*config.problems, *config.misspelt_names()]
     assert f"did you mean {meant!r}?" in problem
+    assert config.mode == "report"
+
+
+@pytest.mark.parametrize("env", [{}, {"TRAINGUARD": "repair"}])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("pyproject.toml", b"[tool.trainguard]\nmode = off\n"),
+        ("pyproject.toml", b'[tool.trainguard]\nmode = "off"\n[tool.x]\na=1\na=2\n'),
+        ("pyproject.toml", b'# J\xf6rg\n[tool.trainguard]\nmode = "off"\n'),
+        ("pyproject.toml", '[tool.trainguard]\nmode = "off"\n'.encode("utf-16")),
+        ("pyproject.toml", b'[trainguard]\nmode = "off"\n'),
+        ("pyproject.toml", b'[tool.traingaurd]\nmode = "off"\n'),
+        ("pyproject.toml", b'[tools.trainguard]\nmode = "off"\n'),
+        ("pyproject.toml", b'[tool]\ntrainguard = "off"\n'),
+        ("trainguard.toml", b'[trainguard]\nmode = "off"\n'),
+        ("trainguard.toml", b"enabled = false\n"),
+        ("trainguard.toml", b"disable = true\n"),
+        ("trainguard.toml", b'mdoe = "off"\nrules.fsdp-hybrid-shard = "repair"\n'),
+        pytest.param("trainguard.toml", b"#" * 2**21, id="too large"),
+    ],
+)
+def test_a_file_that_is_not_understood_forbids_repairs(tmp_path, name, content, env):
+    (tmp_path / name).write_bytes(content)
+    config = UserConfig(env)
+    [problem] = config.problems
+    assert name in problem
+    assert config.mode_of("fsdp-hybrid-shard") == "report"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("TRAINGUARD_OFF", "TRAINGUARD_ENABLE", "DISABLE_TRAINGUARD", "NO_TRAINGUARD"),
+        *("TRAIN_GUARD", "TRAINGAURD", "trainguard", "TRAINGUARD_DISABLE"),
+    ],
+)
+def test_a_guessed_way_to_switch_off_forbids_repairs(name):
+    config = UserConfig({name: "1"})
+    [problem] = [*config.problems, *config.misspelt_names()]
+    assert problem.startswith(name)
+    assert config.mode == "report"
+
+
+def test_other_variables_and_mistakes_leave_the_mode_alone(tmp_path):
+    (tmp_path / "pyproject.toml").write_text('[project]\ndependencies = ["trainguard"]\n')
+    config = UserConfig({"TRAINGUARD_SITE": "a", "TRAINGUARD_PORT": "1", "TRAINGUARD_LOGS": "b"})
+    assert (config.mode, len(config.problems)) == ("repair", 1)
+
+
+def test_a_project_adds_only_its_hardware_and_versions_to_the_sites_file(tmp_path):
+    site = tmp_path / "site.toml"
+    site.write_text('gpu = "A100"\ngpus_per_node = 8\nassume = {torch = "2.8", trl = "1.0"}\n')
+    project = 'mode = "off"\nlog = "x"\ngpu = "H100"\nassume = ["torch==2.9"]\n'
+    (tmp_path / "trainguard.toml").write_text(project)
+    config = UserConfig({"TRAINGUARD_CONFIG": str(site)})
+    assert (config.mode, config.log, config.problems) == ("repair", None, [])
+    assert (config.gpu, config.gpus_per_node) == ("H100", 8)
+    assert config.assume == {"torch": "2.9", "trl": "1.0"}
+    assert config.source_of["gpu"].endswith("trainguard.toml: gpu")
+
+
+@pytest.mark.parametrize("line", ["gpu = 8", "gpus_per_node = true", "assume.torch = 2.10"])
+def test_a_value_of_the_wrong_type_is_named(tmp_path, line):
+    (tmp_path / "trainguard.toml").write_text(line)
+    config = UserConfig({})
+    assert "expected" in config.problems[0]
+    assert (config.gpu, config.gpus_per_node, config.assume) == (None, None, {})
 
 
 def test_a_file_that_does_not_parse_is_named_and_nothing_is_repaired(tmp_path):

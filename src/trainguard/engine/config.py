@@ -1,8 +1,10 @@
-"""The user's switches: the environment, over the nearest config file."""
+"""The user's configuration. Environment variables win over the config file."""
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,17 +13,38 @@ from typing import Any
 from trainguard.util.suggest import did_you_mean, nearest_name
 
 MODES = ("repair", "report", "strict", "off")
-_VARIABLES = {
+_KEY_OF_VARIABLE = {
     "TRAINGUARD": "mode",
     "TRAINGUARD_DISABLE": "disable",
     "TRAINGUARD_LOG": "log",
     "TRAINGUARD_FANOUT": "fanout",
 }
-_OTHER_VARIABLES = ("TRAINGUARD_CONFIG", "TRAINGUARD_DEBUG", "TRAINGUARD_SAID")
+_VARIABLES = (*_KEY_OF_VARIABLE, "TRAINGUARD_CONFIG", "TRAINGUARD_DEBUG", "TRAINGUARD_SAID")
+# People guess these words, as in TRAINGUARD_OFF or NO_TRAINGUARD, when they want to set the mode.
+_WORDS_FOR_MODE = ("MODE", "OFF", "ENABLED", "ACTIVE", "NO", "SKIP", "USE", "NO_REPAIR")
+_EXPECTED = {
+    "mode": f"one of {', '.join(MODES)}",
+    "disable": "a list of rule ids and plugin names",
+    "rules": "a table of rule ids and modes",
+    "log": "a file name",
+    "fanout": "0, or a whole number from 2",
+    "gpu": 'the name of a GPU model, such as "H100"',
+    "gpus_per_node": "a whole number from 1",
+    "assume": 'a table of versions in quotes, such as {deepspeed = "0.19.3"}',
+}
+# For these keys, a project's file adds to the file that TRAINGUARD_CONFIG names.
+_PROJECT_KEYS = ("gpu", "gpus_per_node", "assume")
+# A mistake in any other key may be a failed attempt to switch something off.
+_HARMLESS_KEYS = ("log", "fanout", *_PROJECT_KEYS)
+_OUR_NAME = re.compile(r"tr[ai]{1,2}n[_-]?g[ua]{1,2}rd", re.IGNORECASE)
+_MAX_FILE_BYTES = 2**20
 
 
 class UserConfig:
-    """A mistake never raises: it is listed in `problems`, and the toggle is left out."""
+    """The settings that the user chose. A mistake never raises, and is listed in `problems`.
+
+    If a mistake may hide the wish to switch something off, nothing is left in the mode `repair`.
+    """
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
         env = os.environ if env is None else env
@@ -31,135 +54,197 @@ class UserConfig:
         self.rule_modes: dict[str, str] = {}
         self.log: str | None = None
         self.fanout = 8
+        self.gpu: str | None = None
+        self.gpus_per_node: int | None = None
+        self.assume: dict[str, str] = {}
+        # Where each key was last set, as "file: key" or as the name of a variable.
+        self.source_of: dict[str, str] = {}
         self.problems: list[str] = []
-        self._name_sources: dict[str, str] = {}
-        self.file, table = self._read_file(env.get("TRAINGUARD_CONFIG"))
+        self._source_of_name: dict[str, str] = {}
+        self._wish_is_unclear = False
+
+        named = env.get("TRAINGUARD_CONFIG")
+        self.file, table = self._read_file(os.path.expanduser(named)) if named else self._nearest()
         for key, value in table.items():
             self._set(key, value, f"{self.file}: {key}")
+        project_file, table = self._nearest() if named else (None, {})
+        for key in _PROJECT_KEYS if project_file != self.file else ():
+            if key in table:
+                self._set(key, table[key], f"{project_file}: {key}")
         for name, value in env.items():
-            if name in _VARIABLES and value.strip():
-                self._set(_VARIABLES[name], value, name)
-            elif name.startswith("TRAINGUARD_") and name not in (*_VARIABLES, *_OTHER_VARIABLES):
+            if name in _KEY_OF_VARIABLE and value.strip():
+                self._set(_KEY_OF_VARIABLE[name], value, name)
+            elif name not in _VARIABLES and _OUR_NAME.search(name):
                 self._check_variable(name)
+        if self._wish_is_unclear:
+            self._forbid_repairs()
 
     def mode_of(self, rule_id: str) -> str:
+        """Return the mode that applies to one rule."""
         return "off" if rule_id in self.disabled else self.rule_modes.get(rule_id, self.mode)
 
-    def misspelt_names(self) -> Iterator[str]:
-        """Kept apart from `problems`, since finding them loads every rule."""
-        if not self._name_sources:
-            return
+    def misspelt_names(self) -> list[str]:
+        """Describe each name that is neither a rule nor a plugin, and forbid repairs if one is.
+
+        This is separate from `problems`, because it may have to import every rule.
+        """
+        if not self._source_of_name:
+            return []
         from trainguard.engine.registry import installed_plugins, load_registry
 
         plugins = installed_plugins()
-        if all(name in plugins for name in self._name_sources):
-            return
+        if all(name in plugins for name in self._source_of_name):
+            return []
         valid = [*load_registry().rules, *plugins]
-        for name, source in self._name_sources.items():
-            if name not in valid:
-                yield f"{source}: no rule or plugin is named {name!r}{did_you_mean(name, valid)}"
+        problems = [
+            _with_consequence(
+                f"{source}: no rule or plugin is named {name!r}{did_you_mean(name, valid)}"
+            )
+            for name, source in self._source_of_name.items()
+            if name not in valid
+        ]
+        if problems:
+            self._forbid_repairs()
+        return problems
 
-    def _read_file(self, named: str | None) -> tuple[str | None, dict[str, Any]]:
-        for path in [os.path.expanduser(named)] if named else _nearby_files():
-            shared = os.path.basename(path) == "pyproject.toml"
-            try:
-                with open(path, encoding="utf-8-sig") as file:
-                    text = file.read()
-                if shared and "trainguard" not in text:
-                    continue
-                data = _parse_toml(text)
-            except (OSError, ValueError, RecursionError) as error:
-                if named or not shared:
-                    self._unclear(f"{path}: {getattr(error, 'strerror', error)}")
-                    break
-                continue
-            tool = data.get("tool")
-            if isinstance(tool, dict) and isinstance(tool.get("trainguard"), dict):
-                return path, tool["trainguard"]
-            if not shared:
-                return path, data
+    def _forbid_repairs(self) -> None:
+        if self.mode == "repair":
+            self.mode, self.mode_source = "report", "a mistake in the configuration"
+        for rule_id, mode in self.rule_modes.items():
+            self.rule_modes[rule_id] = "report" if mode == "repair" else mode
+
+    def _add_problem(self, problem: str, *, harmless: bool = False) -> None:
+        self.problems.append(problem if harmless else _with_consequence(problem))
+        self._wish_is_unclear |= not harmless
+
+    def _nearest(self) -> tuple[str | None, dict[str, Any]]:
+        for path in _nearby_files():
+            file, table = self._read_file(path, optional=path.endswith("pyproject.toml"))
+            if file:
+                return file, table
         return None, {}
 
-    def _unclear(self, problem: str) -> None:
-        """What the user wanted is not known, so change nothing in their job."""
-        self.mode, self.mode_source = "report", "a toggle that could not be read"
-        self.problems.append(f"{problem} (reporting only, unless TRAINGUARD names a mode)")
+    def _read_file(self, path: str, *, optional: bool = False) -> tuple[str | None, dict[str, Any]]:
+        """Return the path and its settings. The path is None if the file is not about us."""
+        content = b""
+        try:
+            with open(path, "rb") as file:
+                content = file.read(_MAX_FILE_BYTES + 1)
+            if optional and not _mentions_trainguard(content):
+                return None, {}
+            if len(content) > _MAX_FILE_BYTES:
+                raise ValueError("the file is larger than 1 MiB")
+            data = _parse_toml(content.decode("utf-8-sig"))
+        except (OSError, ValueError, RecursionError) as error:
+            if optional and not content:
+                return None, {}
+            self._add_problem(f"{path}: {getattr(error, 'strerror', error)}")
+            return path, {}
+        tools = data["tool"] if isinstance(data.get("tool"), dict) else {}
+        if isinstance(tools.get("trainguard"), dict):
+            return path, tools["trainguard"]
+        if os.path.basename(path) != "pyproject.toml":
+            return path, data
+        tables = [data, *(each for each in (tools, data.get("tools")) if isinstance(each, dict))]
+        if any(_OUR_NAME.fullmatch(key) for table in tables for key in table):
+            self._add_problem(f"{path}: the settings must be in a table named [tool.trainguard]")
+            return path, {}
+        return None, {}
 
     def _set(self, key: str, value: Any, source: str) -> None:
         if key == "mode":
-            mode = str(value).strip().lower()
-            if mode in MODES:
-                self.mode, self.mode_source = mode, source
-            else:
-                self._unclear(_not_a_mode(value, source))
+            self.mode, self.mode_source = self._parse_mode(value, source), source
         elif key == "disable" and isinstance(value, str | list):
             listed = value.split(",") if isinstance(value, str) else map(str, value)
             names = {name.strip().lower() for name in listed} - {""}
             self.disabled |= names
-            self._name_sources.update(dict.fromkeys(sorted(names), source))
+            self._source_of_name.update(dict.fromkeys(sorted(names), source))
         elif key == "rules" and isinstance(value, dict):
-            for rule_id, given in value.items():
-                mode = str(given).strip().lower()
-                if mode not in MODES:
-                    self.problems.append(_not_a_mode(given, f"{source}.{rule_id}"))
-                self.rule_modes[rule_id] = mode if mode in MODES else "report"
-                self._name_sources[rule_id] = source
+            for rule_id, mode in value.items():
+                self.rule_modes[rule_id] = self._parse_mode(mode, f"{source}.{rule_id}")
+                self._source_of_name[rule_id] = source
         elif key == "log" and isinstance(value, str):
-            self.log = os.path.abspath(os.path.expanduser(value))
-        elif key == "fanout" and str(value).strip().isdecimal() and int(value) != 1:
+            with contextlib.suppress(OSError):  # The working directory may have been deleted.
+                self.log = os.path.abspath(os.path.expanduser(value))
+        elif key == "fanout" and re.fullmatch(r"\s*\d{1,9}\s*", str(value)) and int(value) != 1:
             self.fanout = int(value)
-        elif key in _EXPECTED:
-            self.problems.append(f"{source}: expected {_EXPECTED[key]}, not {value!r}")
+        elif key == "gpu" and isinstance(value, str):
+            self.gpu = value
+        elif key == "gpus_per_node" and type(value) is int and value > 0:
+            self.gpus_per_node = value
+        elif key == "assume" and (versions := _assumed_versions(value)) is not None:
+            self.assume |= versions
         else:
-            self.problems.append(f"{source}: no such key{did_you_mean(key, ['mode', *_EXPECTED])}")
+            self._reject(key, value, source)
+            return
+        self.source_of[key] = source
+
+    def _reject(self, key: str, value: object, source: str) -> None:
+        if key in _EXPECTED:
+            problem = f"{source}: expected {_EXPECTED[key]}, not {value!r}"
+            self._add_problem(problem, harmless=key in _HARMLESS_KEYS)
+        elif _OUR_NAME.fullmatch(key):
+            self._add_problem(f"{source}: the settings must not be under a table header")
+        else:
+            meant = nearest_name(key, _EXPECTED)
+            hint = f"did you mean {meant!r}?" if meant else f"the keys are {', '.join(_EXPECTED)}"
+            harmless = nearest_name(key, _EXPECTED, cutoff=0.8) in _HARMLESS_KEYS
+            self._add_problem(f"{source}: there is no such key; {hint}", harmless=harmless)
+
+    def _parse_mode(self, value: object, source: str) -> str:
+        text = str(value).strip().lower()
+        if text in MODES:
+            return text
+        if text in ("0", "false", "no", "none", "disable", "disabled"):
+            text = "off"
+        elif text in ("1", "true", "yes", "on"):
+            text = "repair"
+        hint = did_you_mean(text, MODES)
+        self._add_problem(f"{source}: {value!r} is not {_EXPECTED['mode']}{hint}")
+        return "report"
 
     def _check_variable(self, name: str) -> None:
         # Site plugins may have variables of their own, so only a near miss is a mistake.
-        suffixes = {
-            each.removeprefix("TRAINGUARD_"): each for each in (*_VARIABLES, *_OTHER_VARIABLES)
-        }
-        suffixes["MODE"] = "TRAINGUARD"
-        if meant := nearest_name(name.removeprefix("TRAINGUARD_"), suffixes, cutoff=0.75):
-            self.problems.append(f"{name}: no such variable; did you mean {suffixes[meant]!r}?")
+        by_suffix = {each.removeprefix("TRAINGUARD").strip("_"): each for each in _VARIABLES}
+        by_suffix |= dict.fromkeys(_WORDS_FOR_MODE, "TRAINGUARD")
+        suffix = nearest_name(_OUR_NAME.sub("", name).strip("_"), by_suffix, cutoff=0.75)
+        if suffix is not None:
+            problem = f"{name}: there is no such variable; did you mean {by_suffix[suffix]!r}?"
+            self._add_problem(problem, harmless=suffix in ("LOG", "FANOUT", "DEBUG", "SAID"))
 
 
-_EXPECTED = {
-    "disable": "a list of rule ids and plugin names",
-    "rules": "a table of rule ids and modes",
-    "log": "a file name",
-    "fanout": "0, or a whole number from 2",
-}
+def _with_consequence(problem: str) -> str:
+    return f"{problem}{'' if problem.endswith('?') else '.'} No job is repaired until you fix this."
 
 
-def _not_a_mode(value: object, source: str) -> str:
-    text = str(value).strip().lower()
-    synonyms = {
-        "0": "off",
-        "false": "off",
-        "no": "off",
-        "1": "repair",
-        "true": "repair",
-        "on": "repair",
-    }
-    hint = did_you_mean(synonyms.get(text, text), MODES)
-    return f"{source}: {value!r} is not one of {', '.join(MODES)}{hint}"
+def _assumed_versions(value: object) -> dict[str, str] | None:
+    """Accept a table of versions, or a list in the form of `--assume`, such as ["torch==2.8"]."""
+    if isinstance(value, list):
+        value = {name.strip(): v.strip() for name, _, v in (str(x).partition("==") for x in value)}
+    valid = isinstance(value, dict) and all(isinstance(v, str) and v for v in value.values())
+    return value if isinstance(value, dict) and valid else None
+
+
+def _mentions_trainguard(content: bytes) -> bool:
+    # Without its zero bytes, a file that was saved as UTF-16 can be searched too.
+    return bool(_OUR_NAME.search(content.replace(b"\0", b"").decode("latin-1")))
 
 
 def _nearby_files() -> Iterator[str]:
-    # Not with pathlib, whose import would add 3% to `check`.
+    # This avoids pathlib, whose import would add 3% to the time of `check`.
     try:
         folder, below = os.getcwd(), ""
-    except OSError:  # the directory was deleted
+    except OSError:  # The directory was deleted.
         return
     while folder != below:
         for name in ("trainguard.toml", "pyproject.toml"):
-            if os.path.isfile(path := os.path.join(folder, name)) and not _planted(path):
+            if os.path.isfile(path := os.path.join(folder, name)) and not _is_untrusted(path):
                 yield path
         folder, below = os.path.dirname(folder), folder
 
 
-def _planted(path: str) -> bool:
-    """Whether a stranger left it where anybody may write, as in /tmp. It could name our `log`."""
+def _is_untrusted(path: str) -> bool:
+    """Another user's file in a folder such as /tmp could make us write a log anywhere."""
     open_to_all = os.stat(os.path.dirname(path)).st_mode & stat.S_IWOTH
     return bool(open_to_all) and os.lstat(path).st_uid not in (0, os.getuid())
 
