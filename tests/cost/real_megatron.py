@@ -13,7 +13,7 @@ import sys
 import traceback
 from unittest import mock
 
-from tests.megatron import oracle
+from tests.megatron.oracle import framework as oracle
 
 # isort: split
 import torch

@@ -1,9 +1,6 @@
 """Checks a small Megatron-LM launch script."""
 
-import tempfile
-from pathlib import Path
-
-import trainguard
+from tests.support.checking import job
 
 BASE = (
     "--num-layers 24 --hidden-size 2048 --num-attention-heads 16 --seq-length 4096"
@@ -33,7 +30,7 @@ def spelt_out(flags):
     return " ".join(_SHORT.get(word, word) for word in flags.split())
 
 
-def report(
+def megatron_job(
     flags,
     *,
     release="0.19.2",
@@ -44,14 +41,19 @@ def report(
     env="CUDA_DEVICE_MAX_CONNECTIONS=1",
     program="pretrain_gpt.py",
     assume=(),
+    files=None,
 ):
     launcher = f"torchrun --nnodes {nodes} --nproc-per-node {ranks} --rdzv-backend c10d"
     arguments = f"{BASE.replace(without, '')} {spelt_out(flags)}"
     versions = dict(assume) | ({"megatron-core": release} if release else {})
-    with tempfile.TemporaryDirectory() as folder:
-        script = Path(folder, "launch.sh")
-        script.write_text(f"{env} {launcher} --rdzv-endpoint head:1234 {program} {arguments}\n")
-        return trainguard.check(script, gpu=gpu, assume=versions, env={})
+    script = f"{env} {launcher} --rdzv-endpoint head:1234 {program} {arguments}\n"
+    # These models are chosen for their shape, and many of them would not fit.
+    config = {"TRAINGUARD_DISABLE": "gpu-memory"}
+    return job(script, files, gpu=gpu, assume=versions, env=config)
+
+
+def report(flags, **options):
+    return megatron_job(flags, **options).check()
 
 
 def found(flags, **options):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.megatron.gpus import A100, B200_VARIANT, B300, FUTURE, GB200, H100, P100, V100
 from tests.megatron.ranks import megatron
+from tests.support.fake_gpus import A100, B200_VARIANT, B300, FUTURE, GB200, H100, P100, V100
 from tests.support.processes import ROOT, environment, python
 
 pytestmark = pytest.mark.frameworks

@@ -1,13 +1,10 @@
 import pytest
 
-from tests.megatron.differential import RELEASES, compare
+from tests.megatron.differential import MegatronDifferential
 
 pytestmark = pytest.mark.frameworks
 
 
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", MegatronDifferential.releases)
 def test_check_agrees_with_megatron(release):
-    result = compare(release, range(300))
-    assert min(result.accepted, result.rejected) > 75, "the launches are not near the boundary"
-    assert result.false_alarms == []
-    assert result.caught >= 0.98, result.misses
+    MegatronDifferential().compare(release, range(300)).require_agreement()

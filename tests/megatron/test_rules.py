@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.megatron.scripts import alarms, found, spelt_out
-from trainguard_megatron.rules import all_rules
+from tests.megatron.scripts import alarms, found, megatron_job, spelt_out
+from tests.support.rule_cases import RuleCase, each_case
 
 FSDP2 = "--use-torch-fsdp2 --no-gradient-accumulation-fusion --untie-embeddings-and-output-weights"
 FSDP = "--use-megatron-fsdp --ckpt-format fsdp_dtensor"
@@ -27,7 +27,13 @@ NO_ENV, OLDEST, NEWEST = {"env": ""}, {"release": "0.15.3"}, {"release": "0.21.0
 
 def case(rule, flags, near_miss, severity="error", given="", **options):
     """The near miss is further flags, or other options. The finding must name all of `flags`."""
-    return pytest.param(rule, flags, near_miss, severity, given, options, id=f"{rule}: {flags}")
+    fault = megatron_job(f"{given} {flags}", **options)
+    if isinstance(near_miss, str):
+        near = megatron_job(f"{given} {flags} {near_miss}", **options)
+    else:
+        near = megatron_job(f"{given} {flags}", **options | near_miss)
+    names = [word.partition("=")[0] for word in spelt_out(flags).split() if word[:2] == "--"]
+    return RuleCase(f"megatron-{rule}", severity, fault, near, " ".join(names))
 
 
 CASES = [
@@ -210,23 +216,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("rule", "flags", "near_miss", "severity", "given", "options"), CASES)
-def test_rule(rule, flags, near_miss, severity, given, options):
-    assert alarms(f"{given} {flags}", **options) == {rule: severity}
-    finding = found(f"{given} {flags}", **options)[rule]
-    names = [word.partition("=")[0] for word in spelt_out(flags).split() if word[:2] == "--"]
-    assert [name for name in names if name not in finding.message] == []
-    assert finding.origin.line == 1
-
-    if isinstance(near_miss, str):
-        assert alarms(f"{given} {flags} {near_miss}", **options) == {}
-    else:
-        assert alarms(f"{given} {flags}", **options | near_miss) == {}
-
-
-def test_every_rule_over_flags_has_a_case():
-    rules = {rule.id for rule in all_rules() if rule.needs == ("megatron",)}
-    assert rules == {f"megatron-{each.values[0]}" for each in CASES}
+@each_case(CASES)
+def test_rule(case):
+    assert case.verify().origin.line == 1
 
 
 @pytest.mark.parametrize(
@@ -234,16 +226,36 @@ def test_every_rule_over_flags_has_a_case():
     [
         (
             "TP 3 --num-attention-heads 12 --hidden-size 768",
-            "Run 6 or 9 ranks, or set TP to 2 or 4.",
+            "Run 6 ranks, or set TP to 2 or 4.",
         ),
         (
             "--global-batch-size 40 --micro-batch-size 2",
             "to 32 or 48, or --micro-batch-size to 1 or 5.",
         ),
         ("PP 4 --num-layers 26", "Set PP to 2, or add LAST 8."),
+        ("TP 8 --num-attention-heads 12 --hidden-size 768", "Set TP to 4."),
         ("PP 4 FIRST 5 LAST 4", "Set LAST to 3 or 5."),
     ],
 )
 def test_a_fix_gives_the_nearest_values_that_work(flags, fix):
     (finding,) = found(flags).values()
     assert finding.fix.endswith(spelt_out(fix))
+
+
+def test_a_fix_keeps_whole_nodes_and_sizes_that_divide_both_the_world_and_the_layers():
+    findings = found("PP 3 --num-layers 32", nodes=8)
+    assert findings["world-size"].fix == spelt_out("Run 48 or 72 ranks, or set PP to 2 or 4.")
+    assert findings["layers-per-stage"].fix.startswith(spelt_out("Set PP to 2 or 4"))
+
+
+@pytest.mark.parametrize("version", ["2.0.0", "2.1.0"])
+def test_every_deepep_2_fails_to_import(version):
+    assert alarms("MOE FLEX EP 8", assume={"deep-ep": version}) == {"deepep-version": "error"}
+
+
+def test_a_custom_fp4_recipe_needs_only_fp8_hardware():
+    fp4 = "--fp4-format e2m1"
+    custom = f"{fp4} --fp4-recipe custom --fp4-quantizer-factory my.factory"
+    assert alarms(fp4, **NEWEST) == {"fp8-gpu": "error"}
+    assert alarms(custom, **NEWEST) == {}
+    assert alarms(custom, gpu="A100", **NEWEST) == {"fp8-gpu": "error"}

@@ -26,7 +26,7 @@ def trainguard_frameworks() -> list[Framework]:
 
 @hookimpl
 def trainguard_workload(launch: Launch) -> Workload | None:
-    if "megatron" not in launch.sections:
+    if "megatron" not in launch.frameworks:
         return None
     from trainguard_megatron.workload import describe
 
@@ -34,17 +34,27 @@ def trainguard_workload(launch: Launch) -> Workload | None:
 
 
 @hookimpl
-def trainguard_rules() -> list[Rule]:
-    from trainguard_megatron.rules import all_rules
+def trainguard_rules(launch: Launch | None) -> list[Rule]:
+    if launch is not None and "megatron" not in launch.frameworks:
+        return []
+    from trainguard.api import rules_in
+    from trainguard_megatron import diagnostics, rules
 
-    return all_rules()
+    return rules_in(diagnostics, rules)
 
 
 @hookimpl
 def trainguard_read_program(launch: Launch) -> None:
-    from trainguard_megatron.readers.program import read_program
+    from trainguard_megatron.readers.recognition import is_megatron
 
-    read_program(launch)
+    if "megatron.tool" in launch.sections:
+        from trainguard_megatron.readers.program import read_tool_settings
+
+        read_tool_settings(launch)
+    elif launch.program and is_megatron(launch.program):
+        from trainguard_megatron.readers.program import read_flags
+
+        read_flags(launch)
 
 
 @hookimpl

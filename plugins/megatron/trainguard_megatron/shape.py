@@ -27,20 +27,22 @@ def positive(setting: Setting[Any], default: int | None = None) -> int:
 
 def model_of(args: Args) -> tuple[Model, list[str]]:
     """The model, and what was assumed to get it."""
-    if sizes.is_hybrid(args) or any(map(args.rare, _NOT_MODELLED)):
+    if sizes.is_hybrid(args) or any(map(args.value_if_set, _NOT_MODELLED)):
         raise NotKnown(Unknown("the architecture is not modelled: it is not a plain GPT decoder"))
     layers, hidden = positive(args.num_layers), positive(args.hidden_size)
     if layers > sizes.MAX_LAYERS:
         raise NotKnown(Unknown(f"{args.num_layers} is over the limit of {sizes.MAX_LAYERS}"))
     heads, ffn = positive(args.num_attention_heads), positive(sizes.ffn_size(args))
     biases: tuple[str, ...] = ("qkv", "out", "mlp") if args.add_bias_linear.value else ()
-    biases += ("qkv",) * bool(args.add_qkv_bias.value)
-    biases += ("norm",) * (args.normalization.value != "RMSNorm")
+    if args.add_qkv_bias.value:
+        biases += ("qkv",)
+    if args.normalization.value != "RMSNorm":
+        biases += ("norm",)
     learned = args.position_embedding_type.value in (None, "learned_absolute")
-    learned = learned and not args.rare("use_rotary_position_embeddings")
-    learned = learned and args.rare("add_position_embedding") is not False
+    learned = learned and not args.value_if_set("use_rotary_position_embeddings")
+    learned = learned and args.value_if_set("add_position_embedding") is not False
     vocab, assumptions = _vocabulary(args)
-    if args.rare("mtp_num_layers"):
+    if args.value_if_set("mtp_num_layers"):
         assumptions.append("no multi-token prediction layers, which are not modelled")
     model = Model(
         "megatron",
@@ -52,15 +54,15 @@ def model_of(args: Args) -> tuple[Model, list[str]]:
         ffn,
         vocab,
         tied=not args.untie_embeddings_and_output_weights.value,
-        gated=bool(args.swiglu.value or args.rare("quick_geglu")),
+        gated=bool(args.swiglu.value or args.value_if_set("quick_geglu")),
         biases=biases,
         learned_positions=positive(args.max_position_embeddings, 0) if learned else 0,
         norm="fused",
-        qk_norm="head" if args.rare("qk_layernorm") else None,
+        qk_norm="head" if args.value_if_set("qk_layernorm") else None,
         merged=True,
         experts=_experts(args, layers, ffn) if args.num_experts.value else None,
     )
-    if args.rare("multi_latent_attention"):
+    if args.value_if_set("multi_latent_attention"):
         rope = positive(args.qk_pos_emb_head_dim)
         latent = Latent(
             args.q_lora_rank.value, positive(args.kv_lora_rank), rope, positive(args.v_head_dim)
@@ -73,7 +75,7 @@ def model_of(args: Args) -> tuple[Model, list[str]]:
 
 def _vocabulary(args: Args) -> tuple[int, list[str]]:
     """No tokenizer is loaded. The size assumed in its place is small, to raise no alarm."""
-    if padded := args.rare("padded_vocab_size"):
+    if padded := args.value_if_set("padded_vocab_size"):
         return int(padded), []
     size, assumptions = positive(args.vocab_size, 0), []
     if not size:
@@ -90,8 +92,8 @@ def _experts(args: Args, layers: int, ffn: int) -> Experts:
         positive(args.moe_router_topk, 2),
         positive(args.moe_ffn_hidden_size, ffn),
         _sparse_layers(args.moe_layer_freq, layers),
-        args.rare("moe_shared_expert_intermediate_size") or 0,
-        shared_gate=bool(args.rare("moe_shared_expert_gate")),
+        args.value_if_set("moe_shared_expert_intermediate_size") or 0,
+        shared_gate=bool(args.value_if_set("moe_shared_expert_gate")),
     )
 
 

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import re
 from typing import Any
 
-from trainguard.api import NotKnown, Setting, Unknown
+from trainguard.api import NotKnown, Setting, Unknown, nearest_divisors
 from trainguard.topology import Layout
-from trainguard_megatron.args import SECTION, Args
+from trainguard_megatron.args import Args
+from trainguard_megatron.sections import (
+    MEGATRON,
+)
 
 MAX_LAYERS, MAX_LAYOUT_LENGTH = 10_000, 100_000
 _WEIGHT_SHARDS = (
@@ -17,10 +22,10 @@ _WEIGHT_SHARDS = (
 
 
 def world_size(args: Args) -> int:
-    if args.program.own_world:
-        raise NotKnown(args.program.own_world)
+    if args.script.own_world:
+        raise NotKnown(args.script.own_world)
     if any(
-        args.rare(key) not in (None, args.tensor_model_parallel_size.value)
+        args.value_if_set(key) not in (None, args.tensor_model_parallel_size.value)
         for key in _WEIGHT_SHARDS
     ):
         raise NotKnown(Unknown("the ranks that extra weight shards take are not modelled"))
@@ -28,7 +33,7 @@ def world_size(args: Args) -> int:
 
 
 def dense_layout(args: Args) -> Layout | None:
-    """None if the ranks do not divide."""
+    """Return the grid of ranks, or None if the parallel sizes do not divide the world."""
     return Layout.fit(
         world_size(args),
         tp=args.tensor_model_parallel_size.value,
@@ -36,6 +41,18 @@ def dense_layout(args: Args) -> Layout | None:
         dp=None,
         pp=args.pipeline_model_parallel_size.value,
     )
+
+
+def nearest_valid_degrees(args: Args, degree: Setting[Any], total: int) -> list[int]:
+    """Return the sizes next to `degree` that divide `total` and still fit the world."""
+    dense = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+    room = degree.value
+    if any(degree is each for each in dense):
+        with contextlib.suppress(NotKnown):
+            others = math.prod(each.value for each in (*dense, args.context_parallel_size))
+            room, uneven = divmod(world_size(args), others // degree.value)
+            room = degree.value if uneven else room
+    return nearest_divisors(degree.value, math.gcd(total, room))
 
 
 def data_parallel_size(args: Args) -> int | None:
@@ -61,7 +78,7 @@ def ffn_size(args: Args) -> Setting[Any]:
     if args.ffn_hidden_size.value:
         return args.ffn_hidden_size
     size = 4 * args.hidden_size.value if args.hidden_size.value else None
-    if size and args.program.from_flags and args.swiglu.value:
+    if size and args.script.from_flags and args.swiglu.value:
         size = int(size * 2 / 3 / 64) * 64
     return args.ffn_hidden_size.holding(size)
 
@@ -104,7 +121,7 @@ def virtual_stages(args: Args) -> tuple[int, Setting[Any]] | None:
         chunks = source.value
     elif isinstance((source := args.pipeline_model_parallel_layout).value, str):
         chunks, remainder = divmod(len(layout_stages(source.value)), stages)
-    elif args.program.from_flags and (source := args.num_layers_per_virtual_pipeline_stage).value:
+    elif args.script.from_flags and (source := args.num_layers_per_virtual_pipeline_stage).value:
         layers = (args.num_layers.value or 0) + len(counted_layers(args))
         chunks, remainder = divmod(layers, stages * source.value)
     return (chunks, source) if chunks > 1 and not remainder else None
@@ -113,13 +130,13 @@ def virtual_stages(args: Args) -> tuple[int, Setting[Any]] | None:
 def is_hybrid(args: Args) -> bool:
     """Whether a pattern of Mamba, attention and MLP layers makes the model."""
     keys = "hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model"
-    return any(args.rare(key) for key in keys)
+    return any(args.value_if_set(key) for key in keys)
 
 
 def asks_for_flex(args: Args) -> bool:
     """It is the default of no release, so the answer does not depend on which one runs."""
     dispatcher = args.moe_token_dispatcher_type
-    is_default = not dispatcher.given and not args.launch.sections[SECTION].gap
+    is_default = not dispatcher.given and not args.launch[MEGATRON].gap
     return not is_default and dispatcher.value == "flex"
 
 
@@ -127,9 +144,9 @@ def flex_backend(args: Args) -> str | None:
     """The library that exchanges tokens, if the flex dispatcher runs."""
     if not args.num_experts.value or not asks_for_flex(args):
         return None
-    if args.rare("moe_megakernel_backend"):
+    if args.value_if_set("moe_megakernel_backend"):
         return None
     key = "moe_flex_dispatcher_backend"  # a config of 0.15 has no such field
     return str(
-        (getattr(args, key).value if args.program.from_flags else args.rare(key)) or "deepep"
+        (getattr(args, key).value if args.script.from_flags else args.value_if_set(key)) or "deepep"
     )

@@ -1,21 +1,23 @@
-"""Bridge's GPU gate. The guards go by what it does, so releases with the fix pass untouched."""
+"""Bridge's GPU gate. The guards react to what it does, so fixed releases are not changed."""
 
 from __future__ import annotations
 
 import logging
 import sys
-from typing import Any
+from typing import Any, Literal
 
-from trainguard.api import Launch, Setting, Settings
+from trainguard.api import Launch, Setting
 from trainguard.hardware import gpu_from_properties
 from trainguard.live import Call, enforce
 from trainguard_megatron.guards import dispatch, objects
-from trainguard_megatron.rules.bridge import GATE, NAME, REFUSED, pointer
+from trainguard_megatron.phases import BRIDGE_TESTED_GPU
+from trainguard_megatron.rules.bridge import gpu_name, pointer
 from trainguard_megatron.rules.deepep_limits import LIBRARIES
+from trainguard_megatron.sections import GATE, BridgeGate
 
 
 class _HeldLog(logging.Filter):
-    """Keeps Bridge's warning back until it is known whether it stands."""
+    """Holds back Bridge's warning until it is known whether a repair makes it untrue."""
 
     def __init__(self, logger: logging.Logger) -> None:
         self.logger = logger
@@ -40,11 +42,10 @@ def _properties() -> Any:
     return sys.modules["torch"].cuda.get_device_properties(0)
 
 
-def _refusal(config: Any, stage: str, backend: str) -> Launch:
+def _refusal(config: Any, stage: Literal["apply", "validate"], backend: str) -> Launch:
     launch = objects.from_fields(vars(objects.transformer_of(config)))
     launch.gpu = Setting("GPU", gpu_from_properties(_properties()))
-    facts = {"stage": stage, "backend": backend, "dispatcher": config.moe_token_dispatcher_type}
-    launch.sections[GATE] = Settings.of(facts)
+    launch[GATE] = BridgeGate(stage, backend, config.moe_token_dispatcher_type)
     return launch
 
 
@@ -52,7 +53,7 @@ def _naming_gpu(message: str, launch: Launch) -> str:
     gpu = launch.gpu.value
     named = f"Current GPU: {gpu}" in message
     parts = [message.rstrip(".") + ".", "" if named else f"Current GPU: {gpu}."]
-    return " ".join(filter(None, [*parts, pointer(gpu, launch.sections[GATE].value("backend"))]))
+    return " ".join(filter(None, [*parts, pointer(gpu, launch[GATE].backend)]))
 
 
 def before_apply(call: Call) -> None:
@@ -74,7 +75,7 @@ def after_apply(call: Call) -> None:
             return
         launch = _refusal(config, "apply", backend)
         dispatch.add_job(launch)
-        repairs = enforce(launch, only=[NAME, REFUSED], repairs=[NAME])
+        repairs = enforce(launch, phase=BRIDGE_TESTED_GPU, repairs=[gpu_name])
         dispatch.refused_here = backend == "deepep" and not repairs
         for repair in repairs:
             if not dispatch.is_flex(config):
@@ -101,7 +102,7 @@ def validate_failed(call: Call) -> None:
     if backend not in LIBRARIES:
         return
     launch = _refusal(config, "validate", backend)
-    if enforce(launch, only=[NAME, REFUSED], repairs=[NAME]):
+    if enforce(launch, phase=BRIDGE_TESTED_GPU, repairs=[gpu_name]):
         call.answer(None)
     else:
         refusal.args = (_naming_gpu(str(refusal), launch),)

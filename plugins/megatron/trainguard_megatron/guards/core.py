@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 import sys
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from trainguard.api import Launch, Settings, Unknown
-from trainguard.live import Call, enforce, live_launch, must_agree, retire
-from trainguard_megatron.args import SECTION
+from trainguard.live import Call, enforce, live_launch, must_agree, plugin_state, retire
 from trainguard_megatron.guards import dispatch, objects
 from trainguard_megatron.hooks import CONFIG_GUARD
+from trainguard_megatron.sections import (
+    MEGATRON,
+    SCRIPT,
+)
 
 _DEGREES = (
     "tensor_model_parallel_size",
@@ -36,36 +40,40 @@ class _Job(NamedTuple):
     source: Any
 
 
-_job: _Job | None = None
+@dataclass
+class _State:
+    job: _Job | None = None
 
 
 def _with_gpu(launch: Launch) -> Launch:
-    """A copy that has the GPU, if the job has started CUDA since."""
+    """Return a copy that has the GPU, if the job has started CUDA in the meantime."""
     later = copy.copy(launch)
     later.sections, later.gpu = dict(launch.sections), live_launch().gpu
     return later
 
 
 def before_arguments(call: Call) -> None:
-    global _job
     arguments = call.get("args")
-    _job = _Job(objects.from_arguments(arguments, call.get("defaults") or {}), arguments)
+    job = plugin_state(_State).job = _Job(
+        objects.from_arguments(arguments, call.get("defaults") or {}), arguments
+    )
     # Megatron-LM builds a config from these same arguments at every step.
     retire(CONFIG_GUARD)
-    enforce(_job.launch)
+    enforce(job.launch)
 
 
 def arguments_failed(call: Call) -> None:
-    """Validation probes the GPU, so rules that need it can speak now."""
-    if _job:
-        enforce(_with_gpu(_job.launch))
+    """Validation has probed the GPU, so the rules that need the GPU can now be applied."""
+    if job := plugin_state(_State).job:
+        enforce(_with_gpu(job.launch))
 
 
 def check_container(call: Call) -> None:
-    global _job
     container = call.get("self")
-    _job = _Job(objects.from_container(container), objects.transformer_of(container.model))
-    enforce(_job.launch)
+    job = plugin_state(_State).job = _Job(
+        objects.from_container(container), objects.transformer_of(container.model)
+    )
+    enforce(job.launch)
 
 
 def before_config(call: Call) -> None:
@@ -73,7 +81,7 @@ def before_config(call: Call) -> None:
     launch = _of_config(config)
     has_job = launch.gpu.known and dispatch.in_process_group()
     if dispatch.is_flex(config) and (has_job or dispatch.was_switched(config)):
-        dispatch.settle(config, _as_the_user_spelt(launch))
+        dispatch.settle(config, _with_user_spelling(launch))
         launch = _of_config(config)
     enforce(launch)
 
@@ -86,20 +94,21 @@ def _of_config(config: Any) -> Launch:
 def before_groups(call: Call) -> None:
     dispatch.vote_against_switch()
     alike = {name: call.get(name) for name in _DEGREES}
-    if _job is None:
+    job = plugin_state(_State).job
+    if job is None:
         must_agree("megatron", alike)
         return
-    launch = _with_gpu(_job.launch)
-    section = launch.sections[SECTION]
+    launch = _with_gpu(job.launch)
+    section = launch[MEGATRON]
     alike |= {section[key].name: section[key].raw for key in _ALIKE_ON_ALL_RANKS if key in section}
     must_agree("megatron", alike)
     enforce(launch)
-    if dispatch.is_flex(_job.source):
-        dispatch.settle(_job.source, launch)
+    if dispatch.is_flex(job.source):
+        dispatch.settle(job.source, launch)
 
 
 def groups_failed(call: Call) -> None:
-    if _job is None:
+    if plugin_state(_State).job is None:
         enforce(objects.from_fields({name: call.get(name) for name in _DEGREES}))
 
 
@@ -117,17 +126,17 @@ def before_moe_layer(call: Call) -> None:
         "expert_model_parallel_size": groups.ep.size(),
         "expert_tensor_parallel_size": len(ranks) // groups.ep.size(),
     }
-    launch = _as_the_user_spelt(objects.from_fields(vars(config) | real))
+    launch = _with_user_spelling(objects.from_fields(vars(config) | real))
     dispatch.settle(config, launch, tuple(ranks))
 
 
-def _as_the_user_spelt(launch: Launch) -> Launch:
-    """Word a finding as the earlier guards did, so that the job says it once."""
-    if _job is not None:
-        earlier, now = _job.launch.sections[SECTION], launch.sections[SECTION]
+def _with_user_spelling(launch: Launch) -> Launch:
+    """Name the settings as the earlier guards did, so that each finding is printed only once."""
+    if job := plugin_state(_State).job:
+        earlier, now = job.launch[MEGATRON], launch[MEGATRON]
         merged = Settings(now.entries | earlier.entries, gap=earlier.gap)
         for key in set(now) & set(earlier):
-            if now[key].raw is not None or not _job.launch.private[SECTION].from_flags:
+            if now[key].raw is not None or not job.launch[SCRIPT].from_flags:
                 merged[key] = earlier[key].holding(now[key].raw)
-        launch.sections[SECTION], launch.private = merged, _job.launch.private
+        launch[MEGATRON], launch[SCRIPT] = merged, job.launch[SCRIPT]
     return launch

@@ -7,12 +7,14 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
-from trainguard.api import Launch, Setting, Settings
+from trainguard.api import Launch, Setting
 from trainguard.hardware import gpu_from_properties
 from trainguard.live import agreed_nodes, enforce, unanimous
 from trainguard.topology import Topology
-from trainguard_megatron.rules.bridge import GATE, NAME
-from trainguard_megatron.rules.flex import JOB, UNFIT
+from trainguard_megatron.phases import BRIDGE_TESTED_GPU, DISPATCHER_CHOSEN
+from trainguard_megatron.rules.bridge import gpu_name
+from trainguard_megatron.rules.flex import flex_unfit
+from trainguard_megatron.sections import DISPATCH, GATE, BridgeGate, DispatchFacts
 
 # The attribute in which a config remembers, through copies, what it held before our switch.
 BEFORE_SWITCH = "_trainguard_before_deepep"
@@ -41,12 +43,9 @@ def add_job(launch: Launch, group: tuple[int, ...] | None = None) -> None:
     if group and group != tuple(range(group[0], group[0] + len(group))):
         launch.topology = Topology()  # groups of the user's own making
     library = importlib.import_module("megatron.core.transformer.moe.fused_a2a")
-    facts = {
-        "unanimous": all_guarded,
-        "importable": library.HAVE_DEEP_EP,
-        "group_size": len(group) if group else None,
-    }
-    launch.sections[JOB] = Settings.of(facts)
+    launch[DISPATCH] = DispatchFacts(
+        all_guarded, library.HAVE_DEEP_EP, len(group) if group else None
+    )
 
 
 def change(config: Any, changes: Any) -> None:
@@ -60,12 +59,14 @@ def settle(config: Any, launch: Launch, group: tuple[int, ...] | None = None) ->
     if was_switched(config):
         _undo_switch_if_unfit(config, launch)
         return
-    for repair in enforce(launch, only=[UNFIT], repairs=[UNFIT]):
+    for repair in enforce(launch, phase=DISPATCHER_CHOSEN, repairs=[flex_unfit]):
         change(config, repair.changes)
 
 
 def vote_against_switch() -> None:
-    """Spare any rank that has switched the wait for one that has not."""
+    """If Bridge refused DeepEP on this rank, vote no at once.
+
+    Otherwise the ranks that switched to DeepEP would wait for this rank's vote."""
     if refused_here and in_process_group():
         unanimous(_SWITCH_TOPIC, consent=False)
 
@@ -84,15 +85,12 @@ def remember_switch(config: Any, properties: Any) -> None:
 def _undo_switch_if_unfit(config: Any, launch: Launch) -> None:
     before, probe = getattr(config, BEFORE_SWITCH)
     launch.gpu = Setting("GPU", gpu_from_properties(SimpleNamespace(**probe)))
-    gate = {
-        "stage": "switched",
-        "backend": "deepep",
-        "dispatcher": before["moe_token_dispatcher_type"],
-        # Another rank may lack DeepEP or have another GPU, and would stay on its dispatcher.
-        "all_switched": not in_process_group() or unanimous(_SWITCH_TOPIC),
-    }
-    launch.sections[GATE] = Settings.of(gate)
-    if not enforce(launch, only=[NAME], repairs=[NAME]):
+    # Another rank may lack DeepEP or have another GPU, and would stay on its dispatcher.
+    all_switched = not in_process_group() or unanimous(_SWITCH_TOPIC)
+    launch[GATE] = BridgeGate(
+        "switched", "deepep", before["moe_token_dispatcher_type"], all_switched
+    )
+    if not enforce(launch, phase=BRIDGE_TESTED_GPU, repairs=[gpu_name]):
         return
     # These exclude the overlap, so a job that has them would have switched it off itself.
     excluded = getattr(config, "overlap_moe_expert_parallel_comm", False)

@@ -7,14 +7,16 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from packaging.version import InvalidVersion, Version
-
 from trainguard.api import Launch, Setting, Settings, Unknown
 from trainguard.live import live_launch
-from trainguard_megatron.args import SECTION, Program
-from trainguard_megatron.hooks import CORE
-from trainguard_megatron.readers.schema import SIZES, schema
-from trainguard_megatron.readers.script_kind import has_stock_name
+from trainguard_megatron.readers.recognition import has_stock_name
+from trainguard_megatron.readers.script_kind import kind_of
+from trainguard_megatron.releases import MEGATRON_CORE, SIZES, flags_of
+from trainguard_megatron.sections import (
+    MEGATRON,
+    SCRIPT,
+    Script,
+)
 
 # The fields of TransformerConfig whose flags have another `dest`.
 _DESTS = {
@@ -23,7 +25,7 @@ _DESTS = {
     "num_layers_in_last_pipeline_stage": "decoder_last_pipeline_num_layers",
     "virtual_pipeline_model_parallel_size": "num_virtual_stages_per_pipeline_rank",
 }
-# What Bridge's container means as Megatron-LM does. It reconciles the rest in its own way.
+# The fields of Bridge's container that mean the same as in Megatron-LM.
 _CONTAINER = {
     "model": ("seq_length",),
     "optimizer": ("lr", "min_lr"),
@@ -40,13 +42,13 @@ _CONTAINER = {
 }
 
 
-class Field(Setting[Any]):
+class PythonSetting(Setting[Any]):
     """A setting as Python spells it."""
 
     __slots__ = ()
 
-    def holding(self, raw: Any) -> Field:
-        return Field(self.name, raw, given=self.given)
+    def holding(self, raw: Any) -> PythonSetting:
+        return PythonSetting(self.name, raw, given=self.given)
 
     def __str__(self) -> str:
         return f"{self.name}={self.raw!r}"
@@ -54,21 +56,19 @@ class Field(Setting[Any]):
 
 def from_arguments(arguments: Any, defaults: Mapping[str, Any]) -> Launch:
     """`arguments` as `validate_args` receives them, with the script's own `defaults`."""
-    release = _release()
-    _, flags, known = schema(release.value if release.known else None)
-    typed = {word.partition("=")[0] for word in sys.argv}
     section = Settings()
-    for key, value in vars(arguments).items():
-        if key in known:
-            name, default = known[key].name, known[key].raw
-            value = _plain(key, defaults.get(key) if value is None else value)
-            section[key] = Setting(name, value, given=name in typed or value != default)
     launch = _launch(section, from_flags=True)
-    program = launch.private[SECTION]
-    if program.kind != "fork" and has_stock_name(sys.argv[0]):
-        own_flags = any(name not in flags for name in typed if name.startswith("--"))
-        kind = "extended" if own_flags else "stock"
-        launch.private[SECTION] = program._replace(kind=kind, pretrains=True)
+    script = launch[SCRIPT]
+    table = flags_of(script.release)
+    typed = {word.partition("=")[0] for word in sys.argv}
+    for key, value in vars(arguments).items():
+        if default := table.defaults.get(key):
+            value = _plain(key, defaults.get(key) if value is None else value)
+            changed = default.known and value != default.raw
+            section[key] = Setting(default.name, value, given=default.name in typed or changed)
+    if script.is_upstream and has_stock_name(sys.argv[0]):
+        own_flags = any(name not in table.flags for name in typed if name.startswith("--"))
+        launch[SCRIPT] = script._replace(kind="extended" if own_flags else "stock", pretrains=True)
     world_size = Setting("world size", arguments.world_size, given=False)
     launch.topology = launch.topology._replace(world_size=world_size)
     return launch
@@ -78,7 +78,7 @@ def from_fields(fields: Mapping[str, Any], own_world: Unknown | None = None) -> 
     section = Settings(gap=Unknown("a config does not hold it"))
     for name, value in fields.items():
         key = _DESTS.get(name, name)
-        section[key] = Field(name, _plain(key, value))
+        section[key] = PythonSetting(name, _plain(key, value))
     return _launch(section, from_flags=False, own_world=own_world)
 
 
@@ -99,22 +99,16 @@ def from_container(container: Any) -> Launch:
 
 
 def _launch(section: Settings, *, from_flags: bool, own_world: Unknown | None = None) -> Launch:
-    release = _release()
-    launch = live_launch(**{SECTION: section})
-    program = Program(release, "extended" if release.known else "fork", from_flags, own_world)
-    launch.private[SECTION] = program
+    launch = live_launch()
+    # The running package is often a checkout that pip knows nothing about.
+    version = str(getattr(sys.modules.get("megatron.core"), "__version__", "0"))
+    launch.versions = launch.versions.assuming(
+        MEGATRON_CORE.package, version, "imported by the job"
+    )
+    release = MEGATRON_CORE.of(launch)
+    launch[MEGATRON] = section
+    launch[SCRIPT] = Script(release, kind_of(launch, release), from_flags, own_world)
     return launch
-
-
-def _release() -> Setting[Version]:
-    """From the running package, which is often a checkout that pip knows nothing of."""
-    text = str(getattr(sys.modules.get("megatron.core"), "__version__", ""))
-    try:
-        release = Version(Version(text).base_version)
-    except InvalidVersion:
-        release = Version("0")
-    tested = Version(CORE.oldest) <= release <= Version(CORE.newest)
-    return Setting(CORE.package, release if tested else Unknown("this release was not tested"))
 
 
 def _plain(key: str, value: Any) -> Any:

@@ -4,138 +4,115 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
 from trainguard.api import (
     HOLE,
+    CommandLine,
+    FlagProblem,
     Launch,
     NotKnown,
-    ParsedFlags,
-    Setting,
     Settings,
     Unknown,
+    ValueType,
     Word,
-    either,
-    error,
+    has_hole,
+    invalid,
     looks_like_flag,
-    parse_flags,
 )
+from trainguard_deepspeed.sections import DEEPSPEED_LAUNCHER
 from trainguard_megatron import sizes
-from trainguard_megatron.args import SECTION, Args, Program
-from trainguard_megatron.readers import script_kind, unknown_flags
-from trainguard_megatron.readers.schema import RETIRED, SIZES, legacy_flags, schema
+from trainguard_megatron.args import Args
+from trainguard_megatron.readers import flag_faults, script_kind
+from trainguard_megatron.releases import MEGATRON_CORE, RETIRED, SIZES, flags_of
+from trainguard_megatron.sections import MEGATRON, SCRIPT, TOOL_SETTINGS, Script
 
-_NUMBERS = {"int": (int, "a whole number"), "float": (float, "a number")}
+_POSITIVE = ValueType(int, "a whole number of 1 or more")
 
 
-def read_program(launch: Launch) -> None:
+def read_flags(launch: Launch) -> None:
     command = launch.program
-    if command is None or not command.words or not script_kind.is_megatron(command):
-        return
+    assert command is not None
     words = (*_added_by_launcher(launch), *_with_paths_closed(command.words[1:]))
-    unknown = list(filter(unknown_flags.in_no_release, words))
-    meant = {
-        name: flag
-        for name in map(unknown_flags.name_of, unknown)
-        if (flag := unknown_flags.intended(name))
-    }
-    program = script_kind.identify(
-        launch, command, set(map(unknown_flags.name_of, unknown)) - set(meant)
-    )
-    known = schema(program.release.value if program.release.known else None)
-    # A slip is read as it was meant, so that it draws one finding and not those that follow.
-    aliases = {name: known.flags[flag] for name, flag in meant.items() if flag in known.flags}
-    parsed = parse_flags(words, known.flags | aliases if aliases else known.flags)
-    if "yaml_cfg" in parsed.settings:
+    names = {word.flag_name for word in words if looks_like_flag(word.text)}
+    unknown = {name for name in names if not has_hole(name) and name not in MEGATRON_CORE.table}
+    meant = {name: flag for name in unknown if (flag := flag_faults.intended_flag(name))}
+    script = script_kind.identify(launch, command, unknown - set(meant))
+    table = flags_of(script.release)
+    # A misspelt flag is read as it was meant, so that it causes only one finding.
+    aliases = {name: flag for name, flag in meant.items() if flag in table.flags}
+    line = table.parse(words, aliases=aliases)
+    if "yaml_cfg" in line.settings:
         launch.unread.append(Unknown("Megatron's --yaml-cfg is not read"))
         return
-    launch.private[SECTION] = program
-    _notice_refusals(launch, program, parsed, unknown, meant)
-    for finding in (
-        unknown_flags.malformed(command.words, parsed) if program.kind == "stock" else ()
-    ):
-        launch.notice("megatron-flag-value", finding)
+    launch[SCRIPT] = script
+    line = _as_the_script_takes_it(line, script, meant)
+    flag_faults.report_faults(launch, (command.words[0], *words), line, meant)
 
-    gap = parsed.settings.gap
-    if "use_checkpoint_args" in parsed.settings:
+    gap = line.settings.gap
+    if "use_checkpoint_args" in line.settings:
         gap = gap or Unknown("--use-checkpoint-args takes settings from the checkpoint")
-    section = Settings(None if gap else known.defaults, command.origin, gap)
-    for key, setting in parsed.settings.entries.items():
-        facts = known.facts[meant.get(setting.name, setting.name)]
-        if setting.name in meant and program.kind != "stock":
-            setting = setting.holding(
-                Unknown(f"the script may give {setting.name} its own meaning")
-            )
-        section[key] = _typed(launch, program, key, setting, facts)
-    launch.sections[SECTION] = section
+    launch[MEGATRON] = Settings(None if gap else table.defaults, command.origin, gap)
+    launch[MEGATRON].entries.update(line.settings.entries)
+    _summarise(Args(launch))
+
+
+def read_tool_settings(launch: Launch) -> None:
+    """Judge a tool's settings as a config that is built in Python, without Megatron's parser."""
+    settings, release = launch[TOOL_SETTINGS], script_kind.release_of(launch)
+    gap = settings.gap or Unknown(f"{launch.tool or 'the tool'} chooses it itself")
+    launch[MEGATRON] = Settings(settings.entries, settings.origin, gap)
+    for key in SIZES:
+        if key in settings and isinstance(settings[key].raw, int) and settings[key].value < 1:
+            launch[MEGATRON][key] = invalid(settings[key])
+    launch[SCRIPT] = Script(release, script_kind.kind_of(launch, release), from_flags=False)
     _summarise(Args(launch))
 
 
 def _added_by_launcher(launch: Launch) -> list[Word]:
-    options = launch.sections.get("deepspeed.launcher")
-    adds_rank = options is not None and options.setting("no_local_rank", False).raw is False
-    return [Word("--local_rank=0", launch.origin)] * adds_rank
+    options = launch.get(DEEPSPEED_LAUNCHER)
+    if options is not None and options.adds_local_rank:
+        return [Word("--local_rank=0", launch.origin)]
+    return []
 
 
 def _with_paths_closed(words: Sequence[Word]) -> list[Word]:
-    """An unknown word at the end of a list may hold flags, but not where a data path is due."""
-    closed, in_paths, due = [], False, False
+    """An unknown word at the end of a list may hold flags, but not where a data path must be."""
+    closed, in_paths, path_expected = [], False, False
     for word in words:
         if looks_like_flag(word.text):
-            in_paths = due = word.text.endswith("-data-path")
-        elif due and HOLE.fullmatch(word.text):
-            word, due = word._replace(text=word.text + "/"), False
-        else:
-            due = in_paths and word.text.replace(".", "").isdigit()  # a path follows its weight
+            in_paths = path_expected = word.text.endswith("-data-path")
+        elif path_expected and HOLE.fullmatch(word.text):
+            word, path_expected = word._replace(text=word.text + "/"), False
+        else:  # a path follows its weight
+            path_expected = in_paths and word.text.replace(".", "").isdigit()
         closed.append(word)
     return closed
 
 
-def _notice_refusals(
-    launch: Launch,
-    program: Program,
-    parsed: ParsedFlags,
-    unknown: list[Word],
-    meant: dict[str, str],
-) -> None:
-    if program.kind == "fork":
-        reason, remedy = program.release.unknown or Unknown("it runs a fork")
-        launch.unread.append(Unknown(f"Megatron's own limits were left out, as {reason}", remedy))
-        return
-    bygone = legacy_flags() - set(meant)
-    unknown = [word for word in unknown if unknown_flags.name_of(word) not in bygone]
-    for finding in unknown_flags.unknown_flags(unknown, meant, program):
-        launch.notice("megatron-unknown-flag", finding)
-    if not program.release.known:
-        return
-    for word in parsed.unrecognized:
-        if word not in unknown:
-            finding = unknown_flags.out_of_release(
-                word, program.release.value, stock=program.kind == "stock"
-            )
-            launch.notice("megatron-flag-not-in-release", finding)
-
-
-def _typed(
-    launch: Launch, program: Program, key: str, text: Setting[Any], facts: dict[str, Any]
-) -> Setting[Any]:
-    if not text.known or not isinstance(text.raw, str | list) or key in RETIRED:
-        return text
-    convert, wanted = _NUMBERS.get(facts.get("type", ""), (str, ""))
-    many = isinstance(text.raw, list)
-    typed = text.convert(lambda raw: list(map(convert, raw)) if many else convert(raw))
-    if typed.known:
-        values: Any = typed.raw if many else [typed.raw]
-        if key in SIZES and values[0] < 1:
-            wanted = "a whole number of 1 or more"
-        elif program.kind == "stock" and not set(values) <= set(facts.get("choices", values)):
-            wanted = either(facts["choices"])
-        else:
-            return typed
-    if program.kind != "fork":
-        message = f"Megatron refuses {text}: it takes {wanted}."
-        launch.notice("megatron-flag-value", error(message, f"Give {text.name} {wanted}.", text))
-    return text.holding(Unknown(f"{text} is not a valid value"))
+def _as_the_script_takes_it(
+    line: CommandLine, script: Script, meant: dict[str, str]
+) -> CommandLine:
+    """Correct the parsed values where the script may differ from Megatron-LM's own parser."""
+    settings, problems = line.settings, []
+    keys = {setting.name: key for key, setting in settings.entries.items()}
+    for problem in line.problems:
+        if problem.refused:
+            text, expected = problem.refused
+            key = keys[text.name]
+            # A script may add choices, and a retired flag has a rule of its own.
+            if key in RETIRED or (expected.choices and script.kind != "stock"):
+                settings[key] = text
+                continue
+        problems.append(problem)
+    for key, setting in settings.entries.items():
+        if setting.name in meant and script.kind != "stock":
+            reason = Unknown(f"the script may give {setting.name} a meaning of its own")
+            settings[key] = setting.holding(reason)
+        elif key in SIZES and isinstance(setting.raw, int) and setting.raw < 1:
+            refused = (setting, _POSITIVE)
+            problems.append(FlagProblem("invalid-value", setting.name, setting.origin, "", refused))
+            settings[key] = invalid(setting)
+    return line._replace(problems=problems)
 
 
 def _summarise(args: Args) -> None:

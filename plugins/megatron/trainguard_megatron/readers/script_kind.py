@@ -1,107 +1,95 @@
-"""Tells Megatron-LM's own scripts from those that extend it, from forks and from other programs."""
+"""Finds the Megatron that a script imports, and tells stock scripts from extensions and forks."""
 
 from __future__ import annotations
 
 import os
 import re
+from typing import Literal
 
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 
-from trainguard.api import Command, Launch, NotKnown, Setting, Unknown, derive
-from trainguard_megatron.args import Program
-from trainguard_megatron.readers.schema import legacy_flags
+from trainguard.api import Command, Launch, Release, Unknown, source_of
+from trainguard_megatron.readers.recognition import has_stock_name
+from trainguard_megatron.releases import FORK, MEGATRON_CORE, legacy_flags
+from trainguard_megatron.sections import Script
 
-_STOCK = re.compile(r"pretrain_(gpt|bert|t5|mamba|hybrid)(\.py)?")
-# Other trainers borrow the common names, and hardly ever these.
-_TELLING = {"--max-position-embeddings", "--tensor-model-parallel-size", "--tokenizer-type"}
-_COMMON = {
-    "--num-layers",
-    "--hidden-size",
-    "--num-attention-heads",
-    "--seq-length",
-    "--micro-batch-size",
-    "--global-batch-size",
-    "--pipeline-model-parallel-size",
-    "--expert-model-parallel-size",
-    "--train-iters",
-    "--train-samples",
-}
+_PACKAGE = MEGATRON_CORE.package
 _FORK_PATH = re.compile(r"deepspeed|patch|mindspeed|swift|bigscience|flagscale", re.IGNORECASE)
 _FORK_FLAG = re.compile(r"deepspeed|zero-stage|^--ds-|patch-|pp-partition")
 # `from megatron import` is the layout before 0.6, which most forks keep.
-_FORK_IMPORT = re.compile(
-    r"^(from megatron import|(from|import) (deepspeed|megatron_patch|mindspeed|flagscale))",
-    re.MULTILINE,
+_FORK_IMPORT = (
+    r"(?m)^(from megatron import|(from|import) (deepspeed|megatron_patch|mindspeed|flagscale))"
 )
-_ADDS_FLAGS = re.compile(r"add_argument\(|extra_args_provider=(?!add_modelopt_args)")
-# A training script adds a few flags, which seldom touch the model's layout. A fork has many.
+_ADDS_FLAGS = r"add_argument\(|extra_args_provider=(?!add_modelopt_args)"
+# A training script adds a few flags, which seldom concern the model's layout. A fork has many.
 _MOST_OWN_FLAGS, _MOST_LAYOUT_FLAGS = 6, 2
 _LAYOUT_FLAG = re.compile(r"parallel|pipeline|layer|stage|expert|moe|batch|seq|head|fused|comm")
 _MOST_FOLDERS = 20
 
 
-def is_megatron(command: Command) -> bool:
-    names = {word.text.partition("=")[0] for word in command.words[1:]}
-    count = len(names & _TELLING) + len(names & _COMMON)
-    return (
-        count >= 1
-        if has_stock_name(command.words[0].text)
-        else count >= 4 and bool(names & _TELLING)
-    )
-
-
-def identify(launch: Launch, command: Command, own_flags: set[str]) -> Program:
-    """`own_flags` are those that no tested release has and that are not slips of the pen."""
-    path = command.words[0].text
-    release = derive("megatron-core", lambda: _release(launch, command))
-    installed, named = launch.versions.text("megatron-core"), has_stock_name(path)
-    source = _text(command, path)
-    if release.known and "megatron.training" in source:
+def identify(launch: Launch, command: Command, own_flags: set[str]) -> Script:
+    """`own_flags` are those that no tested release has, and that are not misspellings."""
+    path, source = command.words[0].text, source_of(launch)
+    release, named = release_of(launch), has_stock_name(path)
+    kind = kind_of(launch, release)
+    known = kind == "extended" and launch.versions.text(_PACKAGE) is not None
+    if known and source.mentions(r"megatron\.training"):
         own_flags = own_flags - legacy_flags()  # an old launch line for a new Megatron
     own_world = _own_world(launch, named, own_flags)
     most = _MOST_LAYOUT_FLAGS if any(map(_LAYOUT_FLAG.search, own_flags)) else _MOST_OWN_FLAGS
     if (
-        len(own_flags) > (most if release.known else 0)
+        (len(own_flags) > (most if known else 0) and kind != "newer")
         or own_flags & legacy_flags()
         or any(map(_FORK_FLAG.search, own_flags))
         or _FORK_PATH.search(path)
-        or _FORK_IMPORT.search(source)
+        or source.mentions(_FORK_IMPORT)
     ):
-        return Program(Setting(release.name, Unknown("it runs a fork")), "fork", True, own_world)
-    if installed and not release.known:
-        return Program(release, "fork", True, own_world)
-    # With no release to go by, a script of the stock name may still be from any copy. A release
-    # candidate is cut from the main branch, and its flags are those of no release.
-    exact = installed and not Version(installed).is_prerelease
-    stock = named and exact and not own_flags and not _ADDS_FLAGS.search(source)
-    return Program(release, "stock" if stock else "extended", True, own_world, pretrains=named)
+        return Script(MEGATRON_CORE.unknown(FORK), "fork", True, own_world)
+    if kind != "extended":
+        return Script(release, kind, True, own_world)
+    # If the release is not known, a script with a stock name may come from any copy of Megatron.
+    stock = named and known and not own_flags and not source.mentions(_ADDS_FLAGS)
+    return Script(release, "stock" if stock else "extended", True, own_world, pretrains=named)
 
 
-def has_stock_name(path: str) -> bool:
-    return bool(_STOCK.fullmatch(os.path.basename(path)))
+def kind_of(launch: Launch, release: Release) -> Literal["extended", "fork", "newer"]:
+    """Return the kind of a script that shows no sign of a fork."""
+    if not release.untested:
+        return "extended"
+    try:
+        newer = Version(launch.versions.text(_PACKAGE) or "") > MEGATRON_CORE.versions[-1]
+    except InvalidVersion:
+        return "fork"
+    return "newer" if newer else "fork"
 
 
-def _text(command: Command, path: str) -> str:
-    """Empty if the file is not here."""
-    return command.files.text_at_hand(path) or ""
-
-
-def _release(launch: Launch, command: Command) -> Version:
+def release_of(launch: Launch) -> Release:
     """A `megatron` folder that the script can import comes before the installed package."""
-    release = launch.versions.of("megatron-core")
-    listed = launch.env.setting("PYTHONPATH").raw
-    folders = listed.split(":")[:_MOST_FOLDERS] if isinstance(listed, str) else []
-    for folder in dict.fromkeys([os.path.dirname(command.words[0].text), *folders, ""]):
-        info = _text(command, os.path.join(folder, "megatron/core/package_info.py"))
-        beside = ".".join(re.findall(r"^(?:MAJOR|MINOR) = (\d+)", info, re.MULTILINE))
-        if beside == f"{release.major}.{release.minor}":
-            break
-        if beside:
-            reason = f"the script runs Megatron-Core {beside} from its own folder, not {release}"
-            raise NotKnown(Unknown(reason, f"--assume megatron-core=={beside}"))
-        if _text(command, os.path.join(folder, "megatron/arguments.py")):
-            raise NotKnown(Unknown("the script runs an old Megatron-LM from its own folder"))
-    return release
+    if launch.program and (found := _checkout(launch, launch.program)):
+        version, file = found
+        stated = launch.versions.text(_PACKAGE) or ""
+        if not re.match(rf"{re.escape(version.rpartition('.')[0])}\.[1-9]", stated):
+            launch.versions = launch.versions.assuming(_PACKAGE, version, f"read from {file}")
+    return MEGATRON_CORE.of(launch)
+
+
+def _checkout(launch: Launch, program: Command) -> tuple[str, str] | None:
+    """Return the version of the checkout that the program imports, and the file that shows it."""
+    python_path = launch.env.setting("PYTHONPATH").raw
+    folders = python_path.split(":")[:_MOST_FOLDERS] if isinstance(python_path, str) else []
+    for folder in dict.fromkeys([os.path.dirname(program.words[0].text), *folders, ""]):
+        file = os.path.join(folder, "megatron/core/package_info.py")
+        text = program.files.text_at_hand(file) or ""
+        numbers = dict(re.findall(r"(?m)^(MAJOR|MINOR|PATCH) = (\d{1,4})\b", text))
+        if {"MAJOR", "MINOR"} <= set(numbers):
+            patch = numbers.get("PATCH", "0")
+            # The main branch has the number X.Y.0 both before and after that release is made.
+            commit = "+unknown" if patch == "0" else ""
+            return f"{numbers['MAJOR']}.{numbers['MINOR']}.{patch}{commit}", file
+        file = os.path.join(folder, "megatron/arguments.py")
+        if program.files.text_at_hand(file):
+            return "0.0.0", file  # the layout from before Megatron-Core
+    return None
 
 
 def _own_world(launch: Launch, named: bool, own_flags: set[str]) -> Unknown | None:

@@ -23,9 +23,9 @@ _NEWER_GROUPS = (24, 48, 96)
 
 class Limit(NamedTuple):
     reason: str
-    # A way out that keeps the library.
-    way_out: str | None = None
-    # False if some build or port lifts it.
+    # A fix that keeps the library.
+    alternative: str | None = None
+    # False if some build or port does not have this limit.
     firm: bool = True
 
 
@@ -61,35 +61,37 @@ def _gpu(args: Args, backend: str) -> Iterator[Limit]:
     gpu, group = args.launch.gpu.value, sizes.dispatch_group_size(args)
     least = 8 if backend == "deepep" else 9
     if gpu.capability is None:
-        yield Limit("upstream it is CUDA only, so it takes a ROCm port", firm=False)
+        yield Limit("it supports only CUDA, unless you have a ROCm port", firm=False)
     elif gpu.capability[0] < least:
         yield Limit(f"it needs compute capability {least}.0")
     elif gpu.link == "pcie":
         yield Limit("it needs NVLink, which this GPU lacks")
     elif gpu.link == "bridge" and group > (4 if gpu.family == "H200" else 2):
-        yield Limit(f"it needs NVLink between all ranks of a host, and no bridge joins {group}")
+        yield Limit(
+            f"it needs NVLink between all ranks of a host, but no bridge joins {group} GPUs"
+        )
     elif gpu.capability[0] == 8:
         if group > _HOST_RANKS or _cuts_block(args.launch.topology, group):
-            way_out = "keep the group of ranks inside one host"
+            alternative = "keep the group of ranks inside one host"
             yield Limit(
-                "on Ampere it runs inside one host only, and the group spans hosts", way_out
+                "on Ampere it runs inside one host only, and the group spans hosts", alternative
             )
         else:
-            yield Limit("on Ampere it takes a build with DISABLE_SM90_FEATURES=1", firm=False)
+            yield Limit("on Ampere it needs a build with DISABLE_SM90_FEATURES=1", firm=False)
     elif gpu.mig:
         yield Limit("it needs peer access, which MIG slices are not known to have", firm=False)
 
 
 def _tokens(args: Args, backend: str) -> Iterator[Limit]:
-    way_out = f"train with {args.bf16.name}"
+    alternative = f"train with {args.bf16.name}"
     if args.fp16.value:
-        yield Limit(f"it combines only bf16 tokens, and the job has {args.fp16}", way_out)
-    elif args.program.from_flags and not args.bf16.value:  # Python may cast the model later
-        yield Limit(f"it combines only bf16 tokens, and {args.bf16.name} is missing", way_out)
+        yield Limit(f"it combines only bf16 tokens, and the job has {args.fp16}", alternative)
+    elif args.script.from_flags and not args.bf16.value:  # Python may cast the model later
+        yield Limit(f"it combines only bf16 tokens, and {args.bf16.name} is missing", alternative)
 
 
 def _width(args: Args, backend: str) -> Iterator[Limit]:
-    width = args.moe_latent_size if args.rare("moe_latent_size") else args.hidden_size
+    width = args.moe_latent_size if args.value_if_set("moe_latent_size") else args.hidden_size
     if not width.value:
         return
     across = backend == "deepep" and sizes.dispatch_group_size(args) > _HOST_RANKS
@@ -110,8 +112,8 @@ def _deepep_group(args: Args, backend: str) -> Iterator[Limit]:
         nearest += [each for each in _GROUPS if each > group][:1]
         newer = group in _NEWER_GROUPS
         reason = "only builds since September 2025 have" if newer else "it has no"
-        way_out = f"use a group of {either(nearest)} ranks"
-        yield Limit(f"{reason} kernels for a group of {group}", way_out, firm=not newer)
+        alternative = f"use a group of {either(nearest)} ranks"
+        yield Limit(f"{reason} kernels for a group of {group}", alternative, firm=not newer)
         if not newer:
             return
     topology, block = args.launch.topology, min(group, _HOST_RANKS)
@@ -130,12 +132,12 @@ def _deepep_group(args: Args, backend: str) -> Iterator[Limit]:
 def _deepep_routing(args: Args, backend: str) -> Iterator[Limit]:
     tensor, topk = sizes.expert_tensor_parallel(args), args.moe_router_topk
     if topk.value * tensor.value > 32:
-        yield Limit(f"{topk} x {tensor} exceeds its 32 choices for a token")
+        yield Limit(f"{topk} x {tensor} exceeds its limit of 32 choices for a token")
     local = args.num_experts.value // args.expert_model_parallel_size.value
     if local > 128 and 1 < sizes.dispatch_group_size(args) <= _HOST_RANKS:
-        yield Limit(f"{args.num_experts} puts {local} experts on a rank, over its 128")
+        yield Limit(f"{args.num_experts} puts {local} experts on a rank, but its limit is 128")
     for key in ("moe_deepep_num_sms", "moe_flex_dispatcher_num_sms"):
-        if (args.rare(key) or 0) % 2:
+        if (args.value_if_set(key) or 0) % 2:
             yield Limit(f"{getattr(args, key)} is odd", "use an even number of SMs")
 
 
@@ -163,15 +165,18 @@ def _hybridep_domain(args: Args, backend: str) -> Iterator[Limit]:
         return
     experts = args.num_experts.value // args.expert_model_parallel_size.value * domain
     if experts % 4:
-        yield Limit(f"{args.num_experts} gives an NVLink domain {experts}, not a multiple of 4")
+        yield Limit(
+            f"{args.num_experts} gives each NVLink domain {experts} experts, which is not a "
+            "multiple of 4"
+        )
     if group > domain and args.seq_length.value and args.micro_batch_size.value:
         shards = args.tensor_model_parallel_size.value if sizes.sequence_parallel(args) else 1
         tokens = args.micro_batch_size.value * args.seq_length.value
         tokens //= args.context_parallel_size.value * shards
         if tokens > 21844:
             yield Limit(
-                f"{args.micro_batch_size} x {args.seq_length} gives a rank {tokens} tokens, over "
-                "its 21844 between NVLink domains",
+                f"{args.micro_batch_size} x {args.seq_length} gives a rank {tokens} tokens, but "
+                "its limit between NVLink domains is 21844",
                 "lower the micro batch",
             )
 

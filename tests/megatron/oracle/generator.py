@@ -4,7 +4,7 @@ import random
 import shlex
 from typing import NamedTuple
 
-from tests.megatron.changes import CHANGES, CONNECTIONS, CP, DISPATCHER, EP, PP, TP
+from tests.megatron.oracle.changes import CHANGES, CONNECTIONS, CP, DISPATCHER, EP, PP, TP
 
 GPUS = {
     "NVIDIA H100 80GB HBM3": (9, 0),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.megatron.gpus import A100, GB200, H100, L40S
+from tests.support.fake_gpus import A100, GB200, H100, L40S
 
 pytestmark = pytest.mark.frameworks
 

@@ -1,5 +1,8 @@
 """Which programs are Megatron's, and what is said of those that are only partly known."""
 
+import re
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -7,15 +10,25 @@ from packaging.version import Version
 
 import trainguard
 from tests.megatron.scripts import BASE, alarms, found, report
+from trainguard_megatron import hooks
 from trainguard_megatron.hooks import CORE
-from trainguard_megatron.readers.schema import schema, table
+from trainguard_megatron.releases import FORK, MEGATRON_CORE, flags_of
+
+LEGACY = "--use-legacy-models --ckpt-format torch"
 
 
 def test_the_table_covers_the_declared_releases_and_knows_their_defaults():
-    assert (table().releases[0], table().releases[-1]) == (CORE.oldest, CORE.newest)
+    assert (MEGATRON_CORE.table.releases[0], MEGATRON_CORE.table.releases[-1]) == (
+        CORE.oldest,
+        CORE.newest,
+    )
     dispatchers = [
-        schema(release).defaults["moe_token_dispatcher_type"]
-        for release in (Version("0.20.1"), Version("0.21.0"), None)
+        flags_of(release).defaults["moe_token_dispatcher_type"]
+        for release in (
+            MEGATRON_CORE.exactly(Version("0.20.1")),
+            MEGATRON_CORE.newest,
+            MEGATRON_CORE.unknown(FORK),
+        )
     ]
     assert [each.known and each.value for each in dispatchers] == ["allgather", "alltoall", False]
 
@@ -76,17 +89,17 @@ def test_a_checkout_beside_the_script_overrides_the_installed_release(tmp_path):
     info.parent.mkdir(parents=True)
     program = tmp_path / "pretrain_gpt.py"
     info.write_text("MAJOR = 0\nMINOR = 16\n")
-    assert alarms("--use-legacy-models", program=program) == {}
+    assert alarms(LEGACY, program=program) == {}
     info.write_text("MAJOR = 0\nMINOR = 19\n")
-    assert alarms("--use-legacy-models", program=program) == {"flag-not-in-release": "error"}
+    assert alarms(LEGACY, program=program) == {"flag-not-in-release": "error"}
 
 
 @pytest.mark.parametrize("marker", ["core/package_info.py", "arguments.py"])
 def test_a_checkout_on_the_python_path_overrides_it_too(tmp_path, marker):
-    assert alarms("--use-legacy-models", env=f"PYTHONPATH={tmp_path}")
+    assert alarms(LEGACY, env=f"PYTHONPATH={tmp_path}")
     (tmp_path / "megatron/core").mkdir(parents=True)
     (tmp_path / "megatron" / marker).write_text("MAJOR = 0\nMINOR = 16\n")
-    assert alarms("--use-legacy-models", env=f"PYTHONPATH=/nowhere:{tmp_path}") == {}
+    assert alarms(LEGACY, env=f"PYTHONPATH=/nowhere:{tmp_path}") == {}
 
 
 @pytest.mark.parametrize(
@@ -104,8 +117,27 @@ def test_the_scripts_text_tells_stock_from_extended_and_forked(tmp_path, source,
     assert set(alarms("--data-impl mmap PP 4 --num-layers 22", program=program)) == rules
 
 
-def test_the_flags_of_a_release_candidate_are_not_certain():
-    assert found("--moe-extended-tp", release="0.17.0rc0")["flag-not-in-release"].severity == "note"
+@pytest.mark.parametrize("release", ["0.20.0+d98e8a6", "0.20.1rc0"])
+def test_a_development_build_is_judged_on_what_both_neighbours_refuse(release):
+    assert alarms("--output-logit-dtype fp32", release=release) == {}
+    assert alarms("--use-legacy-models", release=release) == {"flag-not-in-release": "error"}
+
+
+@pytest.mark.parametrize("checkout", ["MAJOR = 0\nMINOR = 20\nPATCH = 0", "MAJOR = 0\nMINOR = 99"])
+def test_more_model_parallel_ranks_than_gpus_fail_in_a_newer_checkout(checkout):
+    files = {"megatron/core/package_info.py": checkout}
+    assert alarms("TP 8 PP 2", release="0.16.1", files=files) == {"world-size": "error"}
+
+
+def test_every_setting_that_the_plugin_names_exists():
+    known = set(flags_of(MEGATRON_CORE.unknown(FORK)).names)
+    known |= {"launch", "script", "release", "trains", "since", "value_if_set", "if_enabled"}
+    known |= {"variable_seq_lengths", "use_custom_fsdp"}  # only a config or a fork has these
+    pattern = r"""\bargs\.(?:(?:value_if_set|if_enabled)\("(\w+)"|(\w+))"""
+    sources = (path.read_text() for path in Path(hooks.__file__).parent.rglob("*.py"))
+    named = {"".join(each) for source in sources for each in re.findall(pattern, source)}
+    assert len(named) > 100
+    assert named - known == set()
 
 
 @pytest.mark.parametrize(
@@ -125,7 +157,7 @@ def test_unknown_words_may_hold_the_flag_that_mends_a_fault():
     assert alarms("MOE TP 2 PP 4 --num-layers 23 $MORE") == {}
 
 
-def test_a_slip_is_read_as_it_was_meant():
+def test_a_typo_is_read_as_it_was_meant():
     assert alarms("MOE TP 2 --sequence_parallel") == {"unknown-flag": "error"}
 
 
@@ -153,7 +185,9 @@ def test_a_plain_python_program_may_start_its_own_ranks(tmp_path):
     assert [each for each in findings if each.severity == "error"] == []
 
 
-_NUMBERS = [name for name, facts in table().at(Version("0.19.2")).items() if "type" in facts]
+_NUMBERS = [
+    name for name, facts in MEGATRON_CORE.table.at(Version("0.19.2")).items() if "type" in facts
+]
 _SHAPING = [name for name in _NUMBERS if any(map(name.count, ("size", "num-", "length", "topk")))]
 
 
