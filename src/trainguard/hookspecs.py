@@ -149,3 +149,13 @@ def trainguard_worker_start(launch: Launch) -> WorkerStart | None:
     Leave out the variables that give the rank and the world size.
     """
     raise NotImplementedError
+
+
+@hookspec
+def trainguard_stand_ins() -> Mapping[str, str]:
+    """Name the patches that let the plugin's framework run in a rehearsal, with no GPU.
+
+    Each key is a module of the framework. Its value, as "module:function", is called with that
+    module as soon as it has been imported. See `trainguard.rehearsal.stand_ins`.
+    """
+    raise NotImplementedError

@@ -20,9 +20,10 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
 
     modules = [rules, diagnostics]
     if launch is None:  # otherwise the shell reader has put the ones that apply on the launch
+        from trainguard.rehearsal import rules as rehearsal_rules
         from trainguard.shell import diagnostics as shell_diagnostics
 
-        modules.append(shell_diagnostics)
+        modules += [shell_diagnostics, rehearsal_rules]
     if launch is None or "doctor" in launch.sections:
         from trainguard.doctor import rules as doctor_rules
 

@@ -36,23 +36,24 @@ class Job:
     generated_files: dict[str, str] = field(default_factory=dict)
     nodes: int = 1
     ranks_per_node: int = 1
-    # How each process learns its rank. "torchrun" sets torchrun's variables, "slurm" and "mpi" set
-    # only those of srun and mpirun, and "none" is plain `python train.py`.
+    # How each process learns its rank. "torchrun" and "deepspeed" set RANK and the like, "slurm"
+    # and "mpi" set only the variables of srun and mpirun, and "none" is plain `python train.py`.
     launcher: str = "torchrun"
-    # True if the launcher passes `--local_rank=N` as the first argument.
-    passes_local_rank: bool = False
+    # The flag, such as "--local_rank", that the launcher passes as the first argument.
+    local_rank_flag: str | None = None
     # The GPUs that each process sees. None means that the launch does not say.
     visible_gpus: int | None = None
     gpu: GpuModel = GpuModel()
     # The host memory of one node, if the job states a limit.
     host_memory_bytes: int | None = None
-    steps: int = 3
+    # The optimizer steps to take. None means three or more: a cheap program runs for longer.
+    steps: int | None = None
     timeout_seconds: float = 300.0
     # The most memory that all processes of the rehearsal may really use.
     real_memory_bytes: int = 8 << 30
     # Pairs of a module and the "module:function" that is called once it has been imported.
     stand_ins: tuple[tuple[str, str], ...] = ()
-    # The folder of each top-level package that holds stand-ins, by the package's name.
+    # The file of each top-level module or package that holds stand-ins, by its name.
     packages: dict[str, str] = field(default_factory=dict)
 
     @property

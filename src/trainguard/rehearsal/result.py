@@ -32,6 +32,8 @@ class Fault:
     ranks: tuple[int, ...] = ()
     # False if the job probably has this fault, but may be meant to work this way.
     certain: bool = True
+    # For an exception, the names of its class and of that class's bases.
+    exception: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Result:
     tensor_bytes: int = 0
     host_bytes: int = 0
     faults: tuple[Fault, ...] = ()
+    # True if the program trained until it ended, or until its loop was cut short.
+    finished: bool = False
     incomplete: Incomplete | None = None
     # The kinds of fault that could not be looked for, each with the reason.
     not_checked: dict[str, str] = field(default_factory=dict)
@@ -82,10 +86,10 @@ def read_message(line: str) -> Progress | Result:
 
 
 def _read_result(fields: dict[str, Any]) -> Result:
-    fields["faults"] = tuple(
-        Fault(**{**fault, "place": Place(**fault["place"]), "ranks": tuple(fault["ranks"])})
-        for fault in fields["faults"]
-    )
+    for fault in fields["faults"]:
+        fault["place"] = Place(**fault["place"])
+        fault["ranks"], fault["exception"] = tuple(fault["ranks"]), tuple(fault["exception"])
+    fields["faults"] = tuple(Fault(**fault) for fault in fields["faults"])
     if stopped := fields["incomplete"]:
         fields["incomplete"] = Incomplete(stopped["reason"], Place(**stopped["place"]))
     fields["phases"] = tuple(fields["phases"])

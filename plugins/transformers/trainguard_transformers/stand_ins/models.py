@@ -1,0 +1,81 @@
+"""Loads a model whose weights are not on this machine, and keeps generation short."""
+
+from __future__ import annotations
+
+import copy
+import os
+import sys
+import tempfile
+from typing import Any
+
+import torch
+
+from trainguard.rehearsal.stand_ins import (
+    is_full_size,
+    note_loop_cut,
+    scratch_folder,
+    wrap,
+    write_empty_safetensors,
+)
+
+_GENERATED_TOKENS = 4
+# A model up to this size gets random weights, so that its values can be computed.
+_SMALL_MODEL_BYTES = 64 << 20
+_TYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+def switch_off_hub_kernels(module: Any) -> None:
+    os.environ["USE_HUB_KERNELS"] = "NO"  # They are compiled for a GPU, and are downloaded.
+
+
+def invent_missing_weights(module: Any) -> None:
+    @wrap(module, "_get_resolved_checkpoint_files")
+    def _(original: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(*args, **kwargs)
+        except OSError:
+            # By now from_pretrained has read config.json, so the model itself is known.
+            frame: Any = sys._getframe()
+            while frame and frame.f_code.co_name != "from_pretrained":
+                frame = frame.f_back
+            if not frame:
+                raise
+            return [_write_weights(frame.f_locals["cls"], frame.f_locals["config"])], None
+
+
+def _write_weights(model_class: Any, config: Any) -> str:
+    with torch.device("meta"):
+        model = model_class(copy.deepcopy(config))
+    stated = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+    dtype = stated if stated in _TYPE_NAMES else torch.float32
+    shapes = {
+        name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()
+    }
+    handle, path = tempfile.mkstemp(".safetensors", dir=scratch_folder())
+    os.close(handle)
+    layout = {
+        name: (_TYPE_NAMES[dtype], shape, shape.numel() * dtype.itemsize)
+        for name, shape in shapes.items()
+    }
+    write_empty_safetensors(path, layout, {"format": "pt"})
+    size = sum(nbytes for _, _, nbytes in layout.values())
+    if size <= _SMALL_MODEL_BYTES and not is_full_size():
+        generator = torch.Generator().manual_seed(0)
+        with open(path, "r+b") as file:
+            file.seek(-size, os.SEEK_END)
+            for name, shape in shapes.items():
+                weight = torch.randn(shape.numel(), generator=generator, device="cpu") * 0.02
+                weight += "norm" in name.lower() and name.endswith("weight")
+                file.write(weight.to(dtype).view(torch.uint8).numpy().tobytes())
+    return path
+
+
+def shorten_generation(module: Any) -> None:
+    @wrap(module.MaxLengthCriteria, "__call__")
+    def _(original: Any, self: Any, input_ids: Any, *args: Any, **kwargs: Any) -> Any:
+        done = original(self, input_ids, *args, **kwargs)
+        start = vars(self).setdefault("_trainguard_start", input_ids.shape[-1])
+        if is_full_size() and input_ids.shape[-1] - start + 1 >= _GENERATED_TOKENS:
+            note_loop_cut()
+            return torch.ones_like(done)
+        return done

@@ -1,0 +1,32 @@
+import tempfile
+
+import torch
+from accelerate import Accelerator
+from transformers import LlamaConfig, LlamaForCausalLM
+
+acc = Accelerator(cpu=True)
+rank = acc.process_index
+torch.manual_seed(0)
+config = LlamaConfig(
+    vocab_size=64,
+    hidden_size=16,
+    intermediate_size=32,
+    num_hidden_layers=2,
+    num_attention_heads=2,
+    use_cache=False,
+)
+model = LlamaForCausalLM(config)
+model, opt = acc.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+torch.manual_seed(1 + rank)
+for step in range(3):
+    ids = torch.randint(64, (2, 8))
+    acc.backward(model(input_ids=ids, labels=ids).loss)
+    opt.step()
+    opt.zero_grad()
+    if acc.is_main_process:
+        with tempfile.TemporaryDirectory() as folder:
+            acc.unwrap_model(model).save_pretrained(folder)
+    else:
+        acc.wait_for_everyone()
+print(f"RESULT rank {rank} done", flush=True)
+acc.end_training()
