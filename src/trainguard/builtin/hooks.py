@@ -51,4 +51,10 @@ def trainguard_guards() -> list[Guard]:
             after=f"{exchange}:after_init",
         ),
         Guard("leave-ranks", f"{c10d}:destroy_process_group", before=f"{exchange}:before_destroy"),
+        Guard(
+            "extension-lock",
+            "torch.utils.file_baton:FileBaton.wait",
+            before="trainguard.builtin.extension_lock:before_wait",
+            rules=("extension-lock-stale",),
+        ),
     ]

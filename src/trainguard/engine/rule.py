@@ -28,6 +28,10 @@ class Phase(NamedTuple):
     name: str
 
 
+# For a rule about the job as a whole, which any guard may apply.
+EVERY_PHASE = Phase("any guard applies rules")
+
+
 @dataclass(eq=False, repr=False)
 class Rule:
     """Made by `rule` or `diagnostic`, which describe the fields."""
@@ -53,7 +57,9 @@ class Rule:
 
     def applies_in(self, phase: Phase) -> bool:
         """A diagnostic that names no phase applies wherever a reader reports it."""
-        return phase in self.phases or (self.judge is None and not self.phases)
+        if phase in self.phases or EVERY_PHASE in self.phases:
+            return True
+        return self.judge is None and not self.phases
 
     def __repr__(self) -> str:
         return f"Rule({self.id!r})"

@@ -21,7 +21,6 @@ _FROM_OPTION = "given with --assume"
 _COMMIT = r"(^|\.)(git|g)?[0-9a-f]{7,40}($|\.)|^unknown$"
 
 
-@functools.cache
 def installed_version(package: str) -> str | None:
     """Read the version from the package's metadata, without importing the package."""
     return package_metadata.version(package)

@@ -20,27 +20,56 @@ def canonical(package: str) -> str:
     return re.sub(r"[-_.]+", "-", package).lower()
 
 
-@functools.cache
-def _distributions(folders: Folders) -> dict[str, str]:
-    """Return each distribution's metadata folder. The first one wins, as it does for imports."""
-    found: dict[str, str] = {}
+class Distribution:
+    """An installed package. `path` is its metadata folder or, for an old egg, its metadata file."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @functools.cached_property
+    def version(self) -> str | None:
+        if stated := next(self._field("Version:"), None):
+            return stated
+        named = re.search(r"-(\d[^-/]*)\.dist-info$", self.path)
+        return named[1] if named else None
+
+    @functools.cached_property
+    def requirements(self) -> list[str]:
+        """What the package declares that it needs, such as "torch>=2.4"."""
+        return list(self._field("Requires-Dist:"))
+
+    def _field(self, name: str) -> Iterator[str]:
+        for path in (f"{self.path}/METADATA", f"{self.path}/PKG-INFO", self.path):
+            for line in itertools.takewhile("\n".__ne__, _lines(path)):
+                if line.startswith(name):
+                    yield line.partition(":")[2].strip()
+
+
+_caches: dict[Folders, dict[str, Distribution]] = {}
+
+
+def _distributions(folders: Folders) -> dict[str, Distribution]:
+    """Return each distribution by its name. The first one wins, as it does for imports."""
+    if folders in _caches:
+        return _caches[folders]
+    found: dict[str, Distribution] = {}
     for root in sys.path if folders is None else folders:
         try:
-            names = os.listdir(root or ".")
+            root = os.path.abspath(root)
+            names = os.listdir(root)
         except (OSError, TypeError, ValueError):
             continue
         for name in names:
             if name.endswith((".dist-info", ".egg-info")):
                 package = canonical(name.rpartition(".")[0].partition("-")[0])
-                found.setdefault(package, os.path.join(os.path.abspath(root), name))
+                found.setdefault(package, Distribution(os.path.join(root, name)))
+    _caches[folders] = found
     return found
 
 
-def forget() -> None:
-    """Forget what was read, since packages may have been installed or removed."""
-    _distributions.cache_clear()
-    version.cache_clear()
-    requirements.cache_clear()
+def forget(folders: Folders = None) -> None:
+    """Forget what was read in these folders, since packages may have been installed or removed."""
+    _caches.pop(folders, None)
 
 
 def _lines(path: str) -> Iterator[str]:
@@ -51,42 +80,23 @@ def _lines(path: str) -> Iterator[str]:
         return
 
 
-def metadata_folder(package: str, folders: Folders = None) -> str | None:
+def find(package: str, folders: Folders = None) -> Distribution | None:
     return _distributions(folders).get(canonical(package))
 
 
-def _field(name: str, package: str, folders: Folders) -> Iterator[str]:
-    """Yield the values of one field of the package's metadata."""
-    folder = metadata_folder(package, folders)
-    # An old egg-info is a file, not a folder.
-    for path in (f"{folder}/METADATA", f"{folder}/PKG-INFO", folder) if folder else ():
-        for line in itertools.takewhile("\n".__ne__, _lines(path)):
-            if line.startswith(name):
-                yield line.partition(":")[2].strip()
-
-
-@functools.cache
 def version(package: str, folders: Folders = None) -> str | None:
-    if stated := next(_field("Version:", package, folders), None):
-        return stated
-    named = re.search(r"-(\d[^-/]*)\.dist-info$", metadata_folder(package, folders) or "")
-    return named[1] if named else None
-
-
-@functools.cache
-def requirements(package: str, folders: Folders = None) -> list[str]:
-    """Return what the package declares that it needs, such as "torch>=2.4"."""
-    return list(_field("Requires-Dist:", package, folders))
+    found = find(package, folders)
+    return found.version if found else None
 
 
 def entry_points(group: str) -> dict[str, str]:
     """Return each entry point's "module" or "module:object", by its name."""
     found: dict[str, str] = {}
-    for folder in _distributions(None).values():
-        lines = [line.strip() for line in _lines(f"{folder}/entry_points.txt")]
+    for each in _distributions(None).values():
+        lines = [line.strip() for line in _lines(f"{each.path}/entry_points.txt")]
         if f"[{group}]" in lines:
             section = lines[lines.index(f"[{group}]") + 1 :]
-            for line in itertools.takewhile(lambda each: not each.startswith("["), section):
+            for line in itertools.takewhile(lambda line: not line.startswith("["), section):
                 if point := re.match(r"([^#=][^=]*?)\s*=\s*([\w.]+)\s*(:\s*[\w.]+)?", line):
                     found.setdefault(point[1], point[2] + (point[3] or "").replace(" ", ""))
     return found
