@@ -45,10 +45,9 @@ def _flags(module: ast.Module) -> dict[str, Any]:
             continue
         options = keywords(call)
         action = literal(options.get("action"))
-        facts = {
-            "dest": literal(options.get("dest")) or spellings[0][2:],
-            "default": _default(options.get("default"), action),
-        }
+        facts = {"default": _default(options.get("default"), action)}
+        if (dest := literal(options.get("dest"))) and dest != spellings[0][2:]:
+            facts["dest"] = dest
         if action in ("store_true", "store_false", "help"):
             facts["const"] = action != "store_false"
         if "type" in options and ast.unparse(options["type"]) in ("int", "float"):
@@ -58,7 +57,7 @@ def _flags(module: ast.Module) -> dict[str, Any]:
         if choices := literal(options.get("choices")):
             facts["choices"] = choices
         if spellings[1:]:
-            facts["short"] = spellings[1]
+            facts["aliases"] = spellings[1:]
         flags[spellings[0]] = facts
     return flags
 

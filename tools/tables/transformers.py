@@ -1,4 +1,4 @@
-"""The flags that HfArgumentParser makes of TrainingArguments, by field, read from the source."""
+"""The flags that HfArgumentParser makes of TrainingArguments, read from the source."""
 
 import ast
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from tools.tables.syntax import definition, enum_values, fields, keywords, literal
 
-TABLE = Path(__file__).parents[2] / "plugins/accelerate/trainguard_accelerate/data/trainer.json"
+TABLE = Path(__file__).parents[2] / "plugins/transformers/trainguard_transformers/data/trainer.json"
 
 
 def extract(root: Path, version: str) -> dict[str, Any]:
@@ -19,11 +19,13 @@ def extract(root: Path, version: str) -> dict[str, Any]:
         for node in (*utilities.body, *arguments.body)
         if isinstance(node, ast.ClassDef) and "ExplicitEnum" in map(ast.unparse, node.bases)
     }
-    return {
-        name: _facts(field, enums)
-        for field in fields(definition(arguments, "TrainingArguments"))
-        if not (name := ast.unparse(field.target)).startswith("_")
-    }
+    flags = {}
+    for field in fields(definition(arguments, "TrainingArguments")):
+        if not (name := ast.unparse(field.target)).startswith("_"):
+            flags[f"--{name}"] = _facts(field, enums)
+            if flags[f"--{name}"]["default"] is True:
+                flags[f"--no_{name}"] = {"dest": name, "const": False}
+    return flags
 
 
 def _facts(field: ast.AnnAssign, enums: dict[str, list[str]]) -> dict[str, Any]:

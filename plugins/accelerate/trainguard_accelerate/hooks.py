@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from trainguard.hookspecs import Framework, Guard, hookimpl
 
 if TYPE_CHECKING:
     from trainguard.api import Command, Document, Launch, Rule
-    from trainguard.cost import Workload
 
 _WORKERS = "trainguard_accelerate.guards.workers"
 _FSDP_PLUGIN = "accelerate.utils.dataclasses:FullyShardedDataParallelPlugin"
+_VARIABLE_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
+# The modules of rules that are imported if a launch has a section.
+_RULE_MODULES = {
+    "accelerate": ("flags", "config", "processes", "modes"),
+    "fsdp": ("fsdp", "hybrid", "wrapping"),
+    "parallelism": ("parallelism",),
+    "accelerate.caller": ("precision",),
+}
 
 
 @hookimpl
 def trainguard_frameworks() -> list[Framework]:
-    return [Framework("accelerate", "1.0.0", "1.16.0"), Framework("transformers", "4.46", "5.27.1")]
+    return [Framework("accelerate", "1.0.0", "1.16.0")]
 
 
 @hookimpl
@@ -43,27 +51,31 @@ def trainguard_read_launcher(command: Command, launch: Launch) -> bool | None:
 
 
 @hookimpl
-def trainguard_read_program(launch: Launch) -> None:
-    from trainguard_accelerate.readers.trainer import read_trainer
-    from trainguard_accelerate.readers.workers import read_workers
+def trainguard_resolve(launch: Launch) -> None:
+    if "accelerate.caller" in launch.sections or _has_variables(launch):
+        from trainguard_accelerate.readers.workers import read_workers
 
-    if launch.program is not None:
-        read_trainer(launch, launch.program)
-    read_workers(launch, launch.env)
+        read_workers(launch)
 
 
 @hookimpl
-def trainguard_workload(launch: Launch) -> Workload | None:
-    from trainguard_accelerate.workload import describe
+def trainguard_rules(launch: Launch | None) -> list[Rule]:
+    from trainguard.api import rules_in
 
-    return describe(launch)
+    if launch is None:
+        from trainguard_accelerate import diagnostics, rules
+
+        return rules_in(diagnostics, rules)
+    names = [
+        name for key, names in _RULE_MODULES.items() if key in launch.sections for name in names
+    ]
+    if _has_variables(launch):
+        names += ("variables", "precision")
+    return rules_in(*(import_module(f"trainguard_accelerate.rules.{name}") for name in names))
 
 
-@hookimpl
-def trainguard_rules() -> list[Rule]:
-    from trainguard_accelerate.rules import all_rules
-
-    return all_rules()
+def _has_variables(launch: Launch) -> bool:
+    return any(name.startswith(_VARIABLE_PREFIXES) for name in launch.env)
 
 
 @hookimpl
@@ -112,10 +124,5 @@ def trainguard_guards() -> list[Guard]:
             f"{_FSDP_PLUGIN}.set_auto_wrap_policy",
             after=f"{_WORKERS}:after_wrap_policy",
             rules=("fsdp-no-wrap-policy",),
-        ),
-        Guard(
-            "trainer-arguments",
-            "transformers.training_args:TrainingArguments.__post_init__",
-            before=f"{_WORKERS}:before_training_arguments",
         ),
     ]

@@ -1,8 +1,17 @@
-"""What this plugin stores on a launch. Other plugins may import this module."""
+"""What this plugin stores on a launch. Other plugins may import this module.
+
+It also offers what a plugin needs for a library that runs on Accelerate, such as the Trainer.
+"""
 
 from __future__ import annotations
 
-from trainguard.api import Field, Section, Settings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from trainguard.api import Field, Launch, NotKnown, Section, Setting, Settings
+from trainguard_accelerate import fsdp_values as fsdp_values
+from trainguard_accelerate.diagnostics import FSDP_INVALID_VALUE as FSDP_INVALID_VALUE
+from trainguard_accelerate.phases import TRAINING_ARGUMENTS_SET as TRAINING_ARGUMENTS_SET
 
 
 class LauncherOptions(Settings):
@@ -55,6 +64,24 @@ class ParallelSizes(Settings):
     tp_size = Field[int](default=1)
 
 
+class CallerArguments(NamedTuple):
+    """What a library such as the Trainer passes to Accelerate, over the launcher's values."""
+
+    # The fields of the FSDP plugin that the library sets, or None if it does not turn FSDP on.
+    fsdp: Settings | None = None
+    # The library's setting that turns FSDP on, as the user spells it.
+    fsdp_switch: str = ""
+    # The fields that it changes on the finished plugin, whatever turned FSDP on.
+    fsdp_changes: Mapping[str, Setting[Any]] = {}
+    # Whether it may give the plugin a wrap policy later, as the Trainer does for PEFT models.
+    may_add_wrap_policy: bool = False
+    # Whether it fails because the job has no process group.
+    lacks_process_group: bool = False
+    deepspeed: bool = False
+    # "bf16" or "fp16", with the setting that asks for it.
+    precision: tuple[str, Setting[Any]] | None = None
+
+
 ACCELERATE = Section[LauncherOptions]("accelerate")
 # Only the flags that the user gave to the launcher, by `dest`.
 ACCELERATE_FLAGS = Section[Settings]("accelerate.flags")
@@ -63,3 +90,36 @@ ACCELERATE_YAML = Section[Settings]("accelerate.yaml")
 # These two are added in `trainguard_resolve`.
 FSDP = Section[FsdpOptions]("fsdp")
 PARALLELISM = Section[ParallelSizes]("parallelism")
+CALLER_ARGUMENTS = Section[CallerArguments]("accelerate.caller")
+# It is present in a worker that is creating its Accelerator, so no plugin can be added any more.
+CREATES_ACCELERATOR = Section[bool]("accelerate.accelerator")
+
+
+def caller_arguments(launch: Launch) -> CallerArguments:
+    return launch.get(CALLER_ARGUMENTS) or CallerArguments()
+
+
+def switched_on(launch: Launch, variable: str) -> bool:
+    """Return whether a variable such as ACCELERATE_USE_FSDP is certainly on in the workers.
+
+    Accelerator accepts only the word true, and before 1.10 only in lower case.
+    """
+    raw = launch.env.setting(variable).raw
+    if raw == "true" or not isinstance(raw, str) or raw.lower() != "true":
+        return raw == "true"
+    try:
+        return launch.versions.match("accelerate", ">=1.10")
+    except NotKnown:
+        return False
+
+
+def uses_deepspeed(launch: Launch) -> bool:
+    """Return whether Accelerate runs DeepSpeed. It does so even if FSDP is also asked for."""
+    return caller_arguments(launch).deepspeed or switched_on(launch, "ACCELERATE_USE_DEEPSPEED")
+
+
+def enforce_caller_arguments(launch: Launch) -> None:
+    """In a worker, add FSDP and PARALLELISM, and apply the rules that they and the caller need."""
+    from trainguard_accelerate.guards import workers
+
+    workers.enforce_caller_arguments(launch)

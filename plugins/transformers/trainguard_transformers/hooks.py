@@ -1,4 +1,61 @@
 """What this plugin registers."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from trainguard.hookspecs import Framework, Guard, hookimpl
+
+if TYPE_CHECKING:
+    from trainguard.api import Launch, Rule
+    from trainguard.cost import Workload
+
 # The Trainer runs on Accelerate.
 BUILDS_ON = ("accelerate",)
+
+
+@hookimpl
+def trainguard_frameworks() -> list[Framework]:
+    return [Framework("transformers", "4.46", "5.27.1")]
+
+
+@hookimpl
+def trainguard_read_program(launch: Launch) -> None:
+    from trainguard_transformers.readers.program import read_program
+
+    read_program(launch)
+
+
+@hookimpl(tryfirst=True)
+def trainguard_resolve(launch: Launch) -> None:
+    # A recipe that is checked alone has no program, so the hook above was not called.
+    if launch.program is None and "trainer.recipe" in launch.sections:
+        trainguard_read_program(launch)
+
+
+@hookimpl(trylast=True)
+def trainguard_workload(launch: Launch) -> Workload | None:
+    from trainguard_transformers.workload import describe
+
+    return describe(launch)
+
+
+@hookimpl
+def trainguard_rules(launch: Launch | None) -> list[Rule]:
+    if launch is not None and "trainer" not in launch.sections:
+        return []
+    from trainguard.api import rules_in
+    from trainguard_transformers import diagnostics, rules
+
+    return rules_in(diagnostics, rules)
+
+
+@hookimpl
+def trainguard_guards() -> list[Guard]:
+    return [
+        Guard(
+            "trainer-arguments",
+            "transformers.training_args:TrainingArguments.__post_init__",
+            before="trainguard_transformers.guards:before_training_arguments",
+        ),
+    ]

@@ -20,6 +20,15 @@ class TrainerArguments(Settings):
     per_device_train_batch_size = Field[int]()
     optim = Field[str]()
 
+    def is_on(self, field: str) -> bool:
+        """Return whether a boolean field is certainly on."""
+        return self.setting(field).is_known_true()
+
+    def asks_for(self, field: str) -> bool:
+        """Return whether `fsdp` or `deepspeed` is set, by the user or by a tool's default."""
+        setting = self.setting(field)
+        return bool(setting.raw) and (setting.given or setting.known)
+
 
 class ModelOptions(Settings):
     """What a training program says about its model, beside the Trainer's own arguments.
@@ -60,7 +69,8 @@ class Recipe(NamedTuple):
     tool: str
     # By the name of the TrainingArguments field. Text is converted to the field's type. A default
     # of the tool's own has `given=False`. Other fields get the Trainer's defaults, or are unknown
-    # if there is a gap.
+    # if there is a gap. A value that the Trainer refuses, and a field that only other releases of
+    # it have, are reported as errors. "fsdp_config.KEY" may give the origin of a key in a block.
     trainer: Settings
     model: ModelOptions
 

@@ -1,4 +1,4 @@
-"""Judges the command line in the launcher, the only process that sees what gets dropped."""
+"""Checks the command line in the launcher, which alone sees the settings that it drops."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _PROGRAMS = {"Accelerate CLI tool": "accelerate", "Accelerate launch command": "
 
 def before_parse(call: Call) -> None:
     program = _PROGRAMS.get(call.get("self").prog)
-    # A tool that parses a list of its own goes on to change the result.
+    # A tool that parses its own list of arguments may change the result afterwards.
     if program is None or call.get("args") is not None:
         return
     if launch := launch_of_command([program, *sys.argv[1:]]):
@@ -24,17 +24,17 @@ def before_parse(call: Call) -> None:
 
 
 def _is_second_node_zero(launch: Launch) -> bool:
-    """Whether srun's second node takes rank 0, although the main process is on another host.
+    """Return whether srun's second node takes rank 0, although the main process is elsewhere.
 
     The first node cannot see this, and the later ones would only repeat it.
     """
-    env, meeting, nodes = launch.env, launch.topology.rendezvous, launch.topology.nodes
+    env, rendezvous, nodes = launch.env, launch.topology.rendezvous, launch.topology.nodes
     place = [env.value(f"SLURM_{name}") for name in ("NODEID", "LOCALID", "STEP_NUM_NODES")]
-    if place != ["1", "0", str(nodes.raw)] or meeting is None or meeting.node_rank.raw != 0:
+    if place != ["1", "0", str(nodes.raw)] or rendezvous is None or rendezvous.node_rank.raw != 0:
         return False
     import psutil  # Accelerate depends on it
 
-    address = str(meeting.address.raw).lower()
+    address = str(rendezvous.address.raw).lower()
     addresses = {each.address for group in psutil.net_if_addrs().values() for each in group}
     # Clusters name a node's other interfaces with a prefix or suffix: node7-ib.
     names = (socket.gethostname().partition(".")[0], env.value("SLURMD_NODENAME"), "localhost")

@@ -12,38 +12,43 @@ from trainguard.api import (
     Setting,
     Settings,
     Unknown,
+    find_config,
     hole,
+    read_config,
 )
-from trainguard_accelerate.readers.documents import load_settings, read_named
-
-# These are still accepted, and converted as the file is loaded.
-LEGACY_KEYS = ("fp16", "dynamo_backend")
 
 
-def load_config(launch: Launch, document: Document, *, is_json: bool) -> Settings:
-    """A file that cannot be read gives settings with a gap."""
+def load_launcher_config(launch: Launch, document: Document, path: str) -> Settings:
+    """Return the top-level keys and the keys of their blocks, or a gap if they cannot be read."""
+    grammar = "json" if path.endswith(".json") else "yaml"
     try:
-        config = load_settings(launch, document, "accelerate launch", is_json=is_json)
-        if config.value("compute_environment") == "AMAZON_SAGEMAKER":
-            raise NotKnown(Unknown("a SageMaker config is not read"))
+        keys = read_config(launch, document, grammar, "accelerate launch").settings()
+        if keys.value("compute_environment") == "AMAZON_SAGEMAKER":
+            raise NotKnown(Unknown("trainguard does not read a SageMaker config"))
     except NotKnown as stop:
         return Settings(gap=stop.unknown)
-    return config
+    two_levels = {
+        key: setting
+        for key, setting in keys.entries.items()
+        if setting.name in (key, key.partition(".")[2])
+    }
+    return Settings(two_levels, keys.origin)
 
 
-def find_config(launch: Launch, command: Command, flags: Settings) -> Settings | None:
-    """The file that the launcher loads, or None if it loads none."""
+def find_launcher_config(launch: Launch, command: Command, flags: Settings) -> Settings | None:
+    """Return the config that the launcher loads, or None if it loads none."""
     try:
         if path := flags.get("config_file"):
-            is_json = str(path.raw).endswith(".json")
-            return load_config(launch, read_named(launch, command.files, path), is_json=is_json)
+            named = find_config(launch, command.files, path)
+            return load_launcher_config(launch, named, str(path.raw))
         if "cpu" in flags:
             return None
-        # A default file comes from `accelerate config`, ahead of the job, so only this disk counts.
-        document = command.files.read_default(_default_path(command.env))
+        # `accelerate config` writes the default file before the job, so only this disk counts.
+        default_path = _default_path(command.env)
+        document = command.files.read_default(default_path)
     except NotKnown as stop:
         return Settings(gap=stop.unknown)
-    return document and load_config(launch, document, is_json=False)
+    return document and load_launcher_config(launch, document, default_path)
 
 
 def _default_path(env: Settings) -> str:

@@ -1,13 +1,12 @@
 """The variables through which the launcher passes its settings to the workers.
 
-Each keeps the name and the place under which the user wrote it.
+Each variable keeps the name and the origin of the setting that the user wrote.
 """
 
 from __future__ import annotations
 
 from trainguard.api import Launch, NotKnown, Setting, Settings
-from trainguard_accelerate.readers.command_line import options
-from trainguard_accelerate.releases import Release
+from trainguard_accelerate.releases import RELEASES, launcher_flags
 
 _RENAMED = {
     "fsdp_transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP",
@@ -25,19 +24,20 @@ _ONLY_IF_SET = (
 )
 
 
-def exports(launch: Launch, release: Release, merged: Settings, mode: Setting[str]) -> Settings:
+def exports(launch: Launch, merged: Settings, mode: Setting[str]) -> Settings:
+    options = launcher_flags(RELEASES.of(launch)).names
     chosen = {"mixed_precision": merged["mixed_precision"]}
     if merged["gpu_ids"].raw not in (None, "all"):
         chosen["gpu_ids"] = merged["gpu_ids"]
     if mode.raw == "DEEPSPEED":
         chosen["use_deepspeed"] = merged["use_deepspeed"]
     if mode.raw == "FSDP" or not mode.known:
-        for dest in options(release):
+        for dest in options:
             unset = dest in _ONLY_IF_SET and merged[dest].raw is None
             if dest.startswith(("fsdp_", "use_fsdp")) and not unset:
                 chosen[dest] = merged[dest].holding(mode.unknown or merged[dest].raw)
     if _passes_parallelism(launch, merged, mode):
-        chosen |= {dest: merged[dest] for dest in options(release) if "parallelism_config" in dest}
+        chosen |= {dest: merged[dest] for dest in options if "parallelism_config" in dest}
     return Settings(
         {_RENAMED.get(dest, dest.upper()): _as_text(each) for dest, each in chosen.items()}
     )

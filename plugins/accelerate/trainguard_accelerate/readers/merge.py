@@ -1,16 +1,24 @@
-"""Merges flags, config file and defaults in the order of the launcher."""
+"""Merges flags, config file and defaults in the same order as the launcher."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-from trainguard.api import Launch, NotKnown, Setting, Settings, derive
-from trainguard_accelerate.readers.command_line import options
-from trainguard_accelerate.readers.values import INTEGER, Kind, one_of, parsed
-from trainguard_accelerate.releases import Release
-
-INVALID_VALUE = "accelerate-invalid-value"
+from trainguard.api import (
+    INTEGER,
+    Launch,
+    NotKnown,
+    Release,
+    Setting,
+    Settings,
+    ValueType,
+    derive,
+    invalid,
+    one_of,
+)
+from trainguard_accelerate.releases import RELEASES, launcher_flags
+from trainguard_accelerate.sections import LauncherOptions
 
 # Each mode's switch and its distributed_type, in the order in which the launcher tries them.
 MODES = {
@@ -27,7 +35,7 @@ _ONLY_FLAGS = ("cpu", "module", "no_python", "rdzv_backend", "same_network", "co
 
 
 def nested_dest(launch: Launch, block: str, key: str) -> str:
-    """The launcher's name for a key of a block."""
+    """Return the launcher's name for a key of a block."""
     prefix = {"fsdp_config": "fsdp", "fp8_config": "fp8", "dynamo_config": "dynamo"}.get(block)
     if prefix is None or key.startswith(prefix):
         return key
@@ -37,15 +45,20 @@ def nested_dest(launch: Launch, block: str, key: str) -> str:
 
 
 def merge(
-    launch: Launch, release: Release, flags: Settings, config: Settings | None, gpus: Setting[int]
-) -> Settings:
-    """`gpus` is what the launcher's own process sees."""
+    launch: Launch, flags: Settings, config: Settings | None, gpus: Setting[int]
+) -> tuple[LauncherOptions, list[tuple[Setting[Any], ValueType]]]:
+    """Return the options, and the values on which the launcher fails, which are then unknown.
+
+    `gpus` is the number of GPUs that the launcher's own process sees.
+    """
+    release = RELEASES.of(launch)
     dashes = "--" if config is None else ""
-    merged = Settings(origin=config.origin if config and config.origin.file else flags.origin)
-    for dest, facts in options(release).items():
+    origin = config.origin if config and config.origin.file else flags.origin
+    merged = LauncherOptions(origin=origin)
+    for dest, default in launcher_flags(release).defaults.items():
         gap = flags.gap or (config.gap if config and dest not in _ONLY_FLAGS else None)
         name = f"--{dest}" if dest in _ONLY_FLAGS else dashes + dest
-        merged[dest] = Setting(name, gap or facts["default"], merged.origin, given=False)
+        merged[dest] = Setting(name, gap or default.raw, origin, given=False)
     if config is not None and not flags.gap:
         _apply_file(merged, config, release)
     merged.entries.update(flags.entries)
@@ -56,17 +69,17 @@ def merge(
     _fill(merged, "mixed_precision", "no")
     if config is None and merged["num_processes"].raw is None:
         _fill(merged, "num_processes", 1 if "cpu" in flags else gpus.unknown or max(gpus.value, 1))
-    _check_types(launch, merged, release)
+    refused = _convert_values(merged, release)
     if config is None and not any(switch in flags for switch in (*MODES, "cpu")) and not flags.gap:
         processes = merged["num_processes"]
-        # With an unknown GPU count, several processes were asked for because there are GPUs.
+        # If the GPU count is unknown, a request for several processes implies several GPUs.
         several = derive("", lambda: processes.value > 1 and (not gpus.known or gpus.value > 1))
         merged["multi_gpu"] = merged["multi_gpu"].holding(several.raw)
-    return merged
+    return merged, refused
 
 
 def mode_of(merged: Settings) -> Setting[str]:
-    """The distributed_type that takes effect, named after what chose it; "NO" is one process."""
+    """Return the distributed_type that takes effect, named after the setting that chose it."""
     if merged["cpu"].raw is not True:
         for switch, mode in MODES.items():
             if switch in merged and merged[switch].raw is not False:
@@ -80,7 +93,7 @@ def _fill(merged: Settings, dest: str, value: Any) -> None:
 
 
 def _apply_file(merged: Settings, config: Settings, release: Release) -> None:
-    """A top-level key is taken only where the flag's own default is None."""
+    """The launcher uses a top-level key only if the default of its flag is None."""
     for dest, setting in merged.entries.items():
         if setting.raw is None and (facts := release.entries.get(f"key:{dest}")):
             merged[dest] = config.setting(dest, facts["default"])
@@ -137,29 +150,35 @@ def _exactly(wanted: type) -> Callable[[Any], Any]:
     return parse
 
 
-def _check_types(launch: Launch, merged: Settings, release: Release) -> None:
-    """Nothing converts what comes from the file, so it fails where the launcher first uses it."""
-    unquoted = Kind(_exactly(int), "a whole number without quotes")
-    kinds = {
+def _convert_values(merged: Settings, release: Release) -> list[tuple[Setting[Any], ValueType]]:
+    """The launcher does not convert the file's values, so a wrong type fails when it is used."""
+    unquoted = ValueType(_exactly(int), "a whole number without quotes")
+    expected_types = {
         "num_machines": unquoted,
-        "gpu_ids": Kind(_exactly(str), "text, such as all, '0' in quotes, or 0,1 with no brackets"),
+        "gpu_ids": ValueType(
+            _exactly(str), "text, such as all, '0' in quotes, or 0,1 with no brackets"
+        ),
     }
     if precisions := release.entries["enum:PrecisionType"].get("values"):
-        kinds["mixed_precision"] = one_of(precisions, str.lower)
+        expected_types["mixed_precision"] = one_of(precisions, str.lower)
     backends = release.entries["enum:DynamoBackend"].get("values")
     if backends and merged["use_deepspeed"].raw is False:
-        kinds["dynamo_backend"] = one_of(backends, str.upper)
+        expected_types["dynamo_backend"] = one_of(backends, str.upper)
     if merged["num_machines"].raw == 1 and mode_of(merged).raw != "NO":
-        # One machine's count goes to torchrun as text, and it knows these words too.
+        # On one machine the count goes to torchrun as text, and torchrun accepts these words.
         if merged["num_processes"].raw in ("auto", "cpu", "gpu", "xpu"):
             merged["num_processes"] = merged["num_processes"].convert(int)
-        kinds |= {"num_processes": INTEGER, "main_process_port": unquoted}
+        expected_types |= {"num_processes": INTEGER, "main_process_port": unquoted}
     else:
-        kinds["num_processes"] = unquoted
+        expected_types["num_processes"] = unquoted
     if merged["num_machines"].raw != 1 and mode_of(merged).raw != "NO":
-        kinds["machine_rank"] = INTEGER
+        expected_types["machine_rank"] = INTEGER
         if merged["machine_rank"].raw == 0:
-            kinds["main_process_port"] = unquoted
-    for dest, kind in kinds.items():
+            expected_types["main_process_port"] = unquoted
+    refused = []
+    for dest, expected in expected_types.items():
         if merged[dest].raw is not None:
-            merged[dest] = parsed(launch, INVALID_VALUE, merged[dest], kind)
+            if (typed := expected.convert(merged[dest])) is None:
+                refused.append((merged[dest], expected))
+            merged[dest] = typed or invalid(merged[dest])
+    return refused

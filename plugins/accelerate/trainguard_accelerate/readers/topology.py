@@ -9,8 +9,8 @@ from trainguard.topology import Rendezvous, Topology
 DEFAULT_PORT = 29500
 
 
-def fans_out(merged: Settings, mode: Setting[str]) -> bool:
-    """Whether the `deepspeed` launcher starts the nodes, from a hostfile, in place of torchrun."""
+def starts_nodes_from_hostfile(merged: Settings, mode: Setting[str]) -> bool:
+    """Return whether Accelerate hands the job to the `deepspeed` launcher, and not to torchrun."""
     return (
         mode.raw == "DEEPSPEED"
         and merged["num_machines"].raw != 1
@@ -24,23 +24,23 @@ def read_topology(
     processes, machines = merged["num_processes"], merged["num_machines"]
     rendezvous = None
 
-    def share() -> int:
+    def ranks_per_node() -> int:
         if mode.raw in ("NO", "XLA"):
             if merged["mpirun_hostfile"].raw or mode.raw == "XLA":
                 raise NotKnown(Unknown("the ranks of a CPU or TPU job are not read"))
             return 1
         if not isinstance(processes.value, int) or not 0 < machines.value <= processes.value:
-            raise NotKnown(Unknown(f"{processes} and {machines} start no rank"))
+            raise NotKnown(Unknown(f"{processes} and {machines} do not start any rank"))
         return int(processes.value // machines.value)
 
     name = processes.name if machines.raw == 1 else f"{processes.name} / {machines.name}"
-    per_node = derive(name, share, processes.origin)
+    per_node = derive(name, ranks_per_node, processes.origin)
     nodes = machines
     if mode.raw == "NO":
         # The script may still join a group by itself, as one task among several.
         alone = machines.raw == 1 and command.placement.spawner is None
         nodes = Setting("nodes", 1 if alone else Unknown("no process group is set up"), given=False)
-    elif fans_out(merged, mode):
+    elif starts_nodes_from_hostfile(merged, mode):
         nodes = derive("hosts", lambda: _hosts(command, merged), machines.origin)
         if any(merged[f"deepspeed_{way}clusion_filter"].raw for way in ("in", "ex")):
             per_node = per_node.holding(Unknown("a filter on the hostfile picks the GPUs"))

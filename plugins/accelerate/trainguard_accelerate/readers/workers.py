@@ -1,47 +1,49 @@
-"""What Accelerator builds in each worker, from its environment and the Trainer's arguments."""
+"""What Accelerator builds in each worker, from its environment and from its caller's arguments."""
 
 from __future__ import annotations
 
 import re
 
-from trainguard.api import Launch, Settings, Unknown
-from trainguard_accelerate.readers.fsdp import read_fsdp, switched_on
+from trainguard.api import Launch, Settings, Unknown, source_of
+from trainguard_accelerate.readers.fsdp import read_fsdp
 from trainguard_accelerate.readers.parallelism import SIZES, read_parallelism
-from trainguard_accelerate.readers.script import source_of
-from trainguard_accelerate.readers.trainer_fsdp import late_changes, plugin_arguments
-from trainguard_accelerate.releases import release_of
+from trainguard_accelerate.releases import RELEASES
+from trainguard_accelerate.sections import (
+    FSDP,
+    PARALLELISM,
+    FsdpOptions,
+    caller_arguments,
+    switched_on,
+    uses_deepspeed,
+)
 
-_OF_A_RANK = ("LOCAL_RANK", "RANK", "WORLD_SIZE")
-_STARTS_RANKS = r"spawn|subprocess|torchrun|launch|submitit|\bray\b|LOCAL_RANK"
 
-
-def read_workers(launch: Launch, env: Settings) -> None:
-    """Add the sections "fsdp" and "parallelism", where those are in use."""
-    trainer = launch.sections.get("trainer")
-    arguments = None if trainer is None else plugin_arguments(launch, trainer)
-    if takes_sizes_from(launch, env) and "ParallelismConfig(" not in source_of(launch):
-        launch.sections["parallelism"] = read_parallelism(launch, env, Settings())
-    if uses_deepspeed(launch, env):
+def read_workers(launch: Launch) -> None:
+    """Add the sections FSDP and PARALLELISM if the job uses those features."""
+    caller = caller_arguments(launch)
+    if takes_sizes_from_variables(launch) and "ParallelismConfig(" not in source_of(launch).text:
+        launch[PARALLELISM] = read_parallelism(launch, Settings())
+    arguments = caller.fsdp
+    if uses_deepspeed(launch) or not (arguments or switched_on(launch, "ACCELERATE_USE_FSDP")):
         return
-    if arguments is not None or switched_on(launch, env, "ACCELERATE_USE_FSDP"):
-        if arguments is None and "FullyShardedDataParallelPlugin(" in source_of(launch):
-            arguments = Settings(gap=Unknown("the script builds its own FSDP plugin"))
-        fsdp = add_fsdp(launch, env, arguments or Settings())
-        policy = fsdp["auto_wrap_policy"]
-        if policy.raw == "NO_WRAP" and _may_add_wrap_policy(launch):
-            fsdp["auto_wrap_policy"] = policy.holding(Unknown("the script may set a wrap policy"))
-        fsdp.entries.update(late_changes(launch))
-        launch.summary.append(_summary(fsdp))
+    if arguments is None and "FullyShardedDataParallelPlugin(" in source_of(launch).text:
+        arguments = Settings(gap=Unknown("the script builds its own FSDP plugin"))
+    fsdp = add_fsdp(launch, arguments or Settings())
+    policy = fsdp.auto_wrap_policy
+    if policy.raw == "NO_WRAP" and _may_add_wrap_policy(launch):
+        fsdp["auto_wrap_policy"] = policy.holding(Unknown("the script may set a wrap policy"))
+    fsdp.entries.update(caller.fsdp_changes)
+    launch.summary.append(_summary(fsdp))
 
 
-def takes_sizes_from(launch: Launch, env: Settings) -> bool:
-    wanted = switched_on(launch, env, "ACCELERATE_USE_PARALLELISM_CONFIG")
-    return wanted and "key:parallelism_config" in release_of(launch).entries
+def takes_sizes_from_variables(launch: Launch) -> bool:
+    wanted = switched_on(launch, "ACCELERATE_USE_PARALLELISM_CONFIG")
+    return wanted and "key:parallelism_config" in RELEASES.of(launch).entries
 
 
-def add_fsdp(launch: Launch, env: Settings, arguments: Settings) -> Settings:
-    fsdp = launch.sections["fsdp"] = read_fsdp(launch, env, arguments)
-    sizes = launch.sections.get("parallelism", Settings())
+def add_fsdp(launch: Launch, arguments: Settings) -> FsdpOptions:
+    fsdp = launch[FSDP] = read_fsdp(launch, arguments)
+    sizes = launch.get(PARALLELISM) or Settings()
     fsdp.entries.update({name: sizes.setting(name, 1) for name in SIZES})
     return fsdp
 
@@ -49,32 +51,15 @@ def add_fsdp(launch: Launch, env: Settings, arguments: Settings) -> Settings:
 def _may_add_wrap_policy(launch: Launch) -> bool:
     """Scripts set one on the finished plugin, and the Trainer does so for PEFT models."""
     source = source_of(launch)
-    words = [word.text for word in launch.program.words] if launch.program else []
-    sign = re.search(r"peft|(?<![a-z])q?lora", " ".join([source, *words]).lower())
-    return bool(sign) or "wrap_policy" in source or (launch.live and not source)
+    if caller_arguments(launch).may_add_wrap_policy or (launch.live and not source):
+        return True
+    uses_peft = r"(?i)peft|(?<![a-z])q?lora"
+    words = launch.program.words if launch.program else ()
+    in_arguments = any(re.search(uses_peft, word.text) for word in words)
+    return in_arguments or source.mentions(uses_peft) or source.mentions("wrap_policy")
 
 
-def uses_deepspeed(launch: Launch, env: Settings) -> bool:
-    """DeepSpeed wins wherever both it and FSDP are asked for."""
-    flag = launch.sections.get("trainer", Settings()).entries.get("deepspeed")
-    return bool(flag and flag.given and flag.raw) or switched_on(
-        launch, env, "ACCELERATE_USE_DEEPSPEED"
-    )
-
-
-def joins_no_group(launch: Launch) -> bool:
-    """Whether the program runs as one plain process, and does not seem to start others."""
-    if launch.launcher not in ("python", "accelerate launch") or launch.placement.spawner:
-        return False
-    alone = launch.topology.world_size.raw == 1 and launch.topology.rendezvous is None
-    if not alone or launch.env.gap or any(name in launch.env for name in _OF_A_RANK):
-        return False
-    script = launch.program.words[0].text if launch.program else ""
-    return not re.search(_STARTS_RANKS, f"{script} {source_of(launch)}")
-
-
-def _summary(fsdp: Settings) -> str:
-    version, strategy = fsdp["version"], fsdp["sharding_strategy"]
-    if version.raw == 1 and strategy.known:
-        return f"FSDP1 {strategy.value}"
-    return "FSDP2" if version.raw == 2 else "FSDP"
+def _summary(fsdp: FsdpOptions) -> str:
+    if fsdp.version.raw == 1 and fsdp.sharding_strategy.known:
+        return f"FSDP1 {fsdp.sharding_strategy.value}"
+    return "FSDP2" if fsdp.version.raw == 2 else "FSDP"

@@ -8,181 +8,184 @@ from typing import Any
 from trainguard.api import (
     Finding,
     Launch,
+    Release,
     Setting,
     error,
     nearest_name,
     note,
+    one_of,
     rule,
     warning,
 )
-from trainguard_accelerate.readers.command_line import options
-from trainguard_accelerate.readers.config_file import LEGACY_KEYS
-from trainguard_accelerate.readers.launcher import invocation_of
-from trainguard_accelerate.readers.merge import INVALID_VALUE, nested_dest
-from trainguard_accelerate.readers.values import attempt, complaint, is_lone, one_of, refusal
-from trainguard_accelerate.releases import Release, listed_release, release_of, table
+from trainguard_accelerate.messages import refusal
+from trainguard_accelerate.readers.launcher import INVOCATION
+from trainguard_accelerate.readers.merge import nested_dest
+from trainguard_accelerate.releases import RELEASES, launcher_flags
+from trainguard_accelerate.sections import ACCELERATE, ACCELERATE_YAML
 
-# The mode under which each block is read. The keys of the other blocks are open-ended.
+# The launcher still accepts these keys, and converts them when it loads the file.
+_LEGACY_KEYS = ("fp16", "dynamo_backend")
+# The mode in which each block is read, or None for any mode. Other blocks may hold any key.
 _BLOCKS = {
     "fsdp_config": "FSDP",
     "deepspeed_config": "DEEPSPEED",
     "parallelism_config": None,
     "dynamo_config": None,
 }
-# The DeepSpeed plugin has more to say about these.
-_DEEPSPEEDS_OWN = (
+_REPORTED_BY_DEEPSPEED_PLUGIN = (
     "deepspeed_config.train_batch_size",
     "deepspeed_config.train_micro_batch_size_per_gpu",
 )
-_NOTHING = ("none", "false", "no", "0", "", "no_prefetch", "[]", "{}")
+_OFF = {"none", "false", "no", "0", "", "no_prefetch", "[]", "{}"}
 _SYNONYMS = {"fsdp_cpu_offload": "fsdp_offload_params"}
-# What the plugin does by default, in releases that do not read these keys.
-_ALREADY_SO = {"fsdp_limit_all_gathers": "true", "fsdp_reshard_after_forward": "full_shard"}
+# What the plugin does anyway in releases that do not read these keys.
+_FIXED_BEHAVIOUR = {"fsdp_limit_all_gathers": "true", "fsdp_reshard_after_forward": "full_shard"}
 
 
-@rule("accelerate-unknown-key", "error", needs="accelerate.yaml")
+@rule("accelerate-unknown-key", "error", needs=ACCELERATE_YAML)
 def unknown_key(launch: Launch) -> Iterator[Finding]:
     """The config file has a top-level key that this release of Accelerate does not know.
 
-    The launcher raises ValueError as it loads the file. This happens to a file that a newer or an
-    older release wrote, and to a key that has slipped out of its block.
+    The launcher raises ValueError when it loads the file. The usual causes are a file that a newer
+    or older release wrote, and a key that is no longer indented under its block.
     """
-    entries = release_of(launch).entries
-    for key, setting in launch.sections["accelerate.yaml"].entries.items():
-        if key == setting.name and f"key:{key}" not in entries and key not in LEGACY_KEYS:
-            release = listed_release(launch)
-            message = (
-                f"The launcher refuses the top-level key {key}: {release.lacks(f'key:{key}')}."
-            )
+    release = RELEASES.of(launch)
+    for key, setting in launch[ACCELERATE_YAML].entries.items():
+        if key == setting.name and f"key:{key}" not in release.entries and key not in _LEGACY_KEYS:
+            release.require_tested()
+            cause = release.why_missing(f"key:{key}")
+            if not release.ever_had(f"key:{key}") and key in launcher_flags(release).names:
+                cause = "it does not belong at the top level"
+            message = f"The launcher fails on the top-level key {key}, because {cause}."
             yield error(message, _key_fix(release, key), setting)
 
 
 def _key_fix(release: Release, key: str) -> str:
-    if coming := release.coming_in(f"key:{key}"):
-        return f"Install accelerate>={coming}, or remove {key}."
-    if key in options(release):
-        block = next(
-            (each for each in _BLOCKS if key.startswith(each.removesuffix("_config"))), None
-        )
-        return f"Indent it under {block}." if block else f"Pass it as the flag --{key}."
-    keys = [entry[4:] for entry in release.entries if entry.startswith("key:")]
-    meant = not any(table("accelerate").history(f"key:{key}")) and nearest_name(key, keys, 0.75)
+    if added := release.added_in(f"key:{key}"):
+        return f"Install accelerate>={added}, or remove {key}."
+    if key in launcher_flags(release).names:
+        blocks = [block for block in _BLOCKS if key.startswith(block.removesuffix("_config"))]
+        return f"Indent it under {blocks[0]}." if blocks else f"Pass it as the flag --{key}."
+    keys = [entry.removeprefix("key:") for entry in release.entries if entry.startswith("key:")]
+    meant = None if release.ever_had(f"key:{key}") else nearest_name(key, keys, 0.75)
     return f"Write {meant}." if meant else f"Remove {key}."
 
 
-@rule(INVALID_VALUE, "error", needs="accelerate")
+@rule("accelerate-invalid-value", "error", needs=ACCELERATE)
 def invalid_value(launch: Launch) -> Iterator[Finding]:
-    """The launcher fails on a value in its config file, or on a key that is missing.
+    """The launcher fails on a value in its config file, or because a required key is missing.
 
-    YAML reads an unquoted `no` as false and `gpu_ids: 0` as a number, where the launcher expects
-    text. `mixed_precision` is `'no'`, `fp16`, `bf16` or `fp8`; there is no `fp32`.
-    `distributed_type` is required and case-sensitive, and `num_processes` must come from the file
+    YAML reads `no` without quotes as false, and `gpu_ids: 0` as a number, but the launcher expects
+    text. `mixed_precision` must be `'no'`, `fp16`, `bf16` or `fp8`; there is no `fp32`.
+    `distributed_type` is required and must be in capitals. `num_processes` must come from the file
     or from a flag.
     """
-    yield from launch.noticed.get(INVALID_VALUE, ())
-    meeting = launch.topology.rendezvous
-    if meeting and isinstance(meeting.port.raw, int) and not 0 <= meeting.port.raw < 2**16:
-        message = f"{meeting.port} is not a port number, so the launcher fails."
-        yield error(message, "Choose a port below 65536.", meeting.port)
-    config = launch.sections.get("accelerate.yaml")
+    for refused, expected in launch[INVOCATION].refused:
+        yield refusal(launch, *expected.refusal(refused), refused)
+    rendezvous = launch.topology.rendezvous
+    port = rendezvous and rendezvous.port
+    if port and isinstance(port.raw, int) and not 0 <= port.raw < 2**16:
+        message = f"{port} is not a port number, so the launcher fails."
+        yield error(message, "Choose a port below 65536.", port)
+    config = launch.get(ACCELERATE_YAML)
     if config is None or config.gap:
         return
     if "distributed_type" not in config:
         message = "The config file has no distributed_type, so the launcher raises ValueError."
         yield error(message, "Add distributed_type: MULTI_GPU, FSDP or DEEPSPEED.", config.origin)
-    entries = release_of(launch).entries
     enums = {"distributed_type": "DistributedType", "compute_environment": "ComputeEnvironment"}
     for key, enum in enums.items():
-        setting, names = config.entries.get(key), entries[f"enum:{enum}"].get("values")
-        # A distributed_type that is not text is not checked, and selects no mode.
+        setting = config.entries.get(key)
+        names = RELEASES.of(launch).entries[f"enum:{enum}"].get("values")
+        # The launcher does not check a distributed_type that is not text. It selects no mode.
         checked = setting and (isinstance(setting.raw, str) or key == "compute_environment")
-        if setting and checked and names and attempt(setting, one_of(names)) is None:
-            yield error(*complaint(setting, one_of(names)), setting)
+        if setting and checked and names and one_of(names).convert(setting) is None:
+            yield error(*one_of(names).refusal(setting), setting)
     block = config.entries.get("deepspeed_config")
-    deepspeed = invocation_of(launch).mode.raw == "DEEPSPEED"
+    deepspeed = launch[INVOCATION].mode.raw == "DEEPSPEED"
     if block and deepspeed and not isinstance(block.value, dict | None):
-        message = f"{block} must be a block of keys, so the launcher raises AttributeError."
-        yield refusal(launch, message, "Name a file as deepspeed_config_file inside it.", block)
-    if launch.sections["accelerate"]["num_processes"].raw == -1 and not is_lone(launch):
+        message = f"{block} is not a block of keys, so the launcher raises AttributeError."
+        fix = "To name a file, put the key deepspeed_config_file inside the block."
+        yield refusal(launch, message, fix, block)
+    processes = launch[ACCELERATE].num_processes
+    if processes.raw == -1 and not launch.is_lone_config:
         yield error(
             "Neither the config file nor a flag gives num_processes, so the launcher raises"
             " ValueError.",
-            "Set num_processes to the number of GPUs over all nodes.",
-            launch.sections["accelerate"]["num_processes"],
+            "Set num_processes to the total number of GPUs on all nodes.",
+            processes,
         )
 
 
-@rule("accelerate-ignored-key", "warning", needs="accelerate.yaml")
+@rule("accelerate-ignored-key", "warning", needs=ACCELERATE_YAML)
 def ignored_key(launch: Launch) -> Iterator[Finding]:
-    """A key inside a block of the config file is not one that the launcher reads.
+    """The launcher does not read a key that is inside a block of the config file.
 
-    A key that is misspelt, retired or newer than the release vanishes without a word. Keys of
-    `fsdp_config` may leave out their prefix, but those of `parallelism_config` may not. A key that
-    asks for what happens anyway is only a note.
+    It silently ignores a key that is misspelt, removed, or newer than its release. The keys of
+    `fsdp_config` may leave out their prefix, but those of `parallelism_config` may not. If the key
+    asks for what happens anyway, this is only a note.
     """
-    release = release_of(launch)
-    mode = invocation_of(launch).mode
-    for path, setting in launch.sections["accelerate.yaml"].entries.items():
+    release, mode = RELEASES.of(launch), launch[INVOCATION].mode
+    for path, setting in launch[ACCELERATE_YAML].entries.items():
         block, _, key = path.partition(".")
         if path == "fsdp_config" and mode.raw == "FSDP" and isinstance(setting.value, str | list):
-            message = f"{setting} is ignored, since it is not a block of keys."
-            yield warning(
-                message, "Indent the settings under it, one `key: value` a line.", setting
-            )
+            message = f"{setting} is ignored, because it is not a block of keys."
+            fix = "Indent the settings under it, with one `key: value` on each line."
+            yield warning(message, fix, setting)
         if not key or block not in _BLOCKS or f"key:{block}" not in release.entries:
             continue
         dest = nested_dest(launch, block, key)
-        read = dest in options(release) or f"nested:{dest}" in release.entries
-        if not (read or path in _DEEPSPEEDS_OWN) and _BLOCKS[block] in (None, mode.value):
-            yield _vanished(launch, block, dest, setting)
+        read = dest in launcher_flags(release).names or f"nested:{dest}" in release.entries
+        if read or path in _REPORTED_BY_DEEPSPEED_PLUGIN:
+            continue
+        if _BLOCKS[block] in (None, mode.value):
+            yield _ignored(launch, block, dest, setting)
 
 
-def _vanished(launch: Launch, block: str, dest: str, setting: Setting[Any]) -> Finding:
-    release, merged = listed_release(launch), launch.sections["accelerate"]
-    entry = f"nested:{dest}" if any(table("accelerate").history(f"nested:{dest}")) else f"--{dest}"
-    asked = str(setting.value).lower()
-    meant = None
-    if coming := release.coming_in(entry):
-        fix = f"Install accelerate>={coming}, or remove the key."
-        default = table("accelerate").ever()[entry].get("default")
-        harmless = asked in (str(default).lower(), _ALREADY_SO.get(dest))
+def _ignored(launch: Launch, block: str, dest: str, setting: Setting[Any]) -> Finding:
+    release, merged = RELEASES.of(launch), launch[ACCELERATE]
+    release.require_tested()
+    entry = f"nested:{dest}" if release.ever_had(f"nested:{dest}") else f"--{dest}"
+    asked, cause, meant = str(setting.value).lower(), release.why_missing(entry), None
+    if added := release.added_in(entry):
+        fix = f"Install accelerate>={added}, or remove the key."
+        default = RELEASES.table.ever()[entry].get("default")
+        harmless = asked in (str(default).lower(), _FIXED_BEHAVIOUR.get(dest))
     else:
+        options = launcher_flags(release).names
         prefixed = (f"{block}_{dest}", f"{block.removesuffix('_config')}_{dest}")
-        meant = next((each for each in prefixed if each in options(release)), _SYNONYMS.get(dest))
-        meant = meant or nearest_name(dest, options(release), cutoff=0.8)
-        fix = f"Write {meant}." if meant else f"Remove the key{_elsewhere(block)}."
+        meant = next((each for each in prefixed if each in options), _SYNONYMS.get(dest))
+        meant = meant or nearest_name(dest, options, cutoff=0.8)
+        fix = f"Write {meant}." if meant else "Remove the key."
         if meant == setting.name:
-            fix = f"Move it out of {block}."
-        actual = str(merged[meant].raw).lower() if meant else _ALREADY_SO.get(dest, "none")
-        harmless = asked == actual or {asked, actual} <= set(_NOTHING)
-    cause = "it lacks its prefix" if meant and meant.endswith(f"_{dest}") else release.lacks(entry)
-    message = f"{setting} in {block} is ignored: {cause}."
-    superseded = bool(meant and merged[meant].given)
+            cause, fix = "it does not belong in that block", f"Move it out of {block}."
+        elif meant in prefixed:
+            cause = "its prefix is missing"
+        elif not meant and block == "deepspeed_config":
+            fix = "Remove the key, or move it into a JSON file that deepspeed_config_file names."
+        actual = str(merged[meant].raw).lower() if meant else _FIXED_BEHAVIOUR.get(dest, "none")
+        harmless = asked == actual or {asked, actual} <= _OFF or bool(meant and merged[meant].given)
     if meant == "fsdp_backward_prefetch" and str(merged.setting("fsdp_version").raw) == "2":
         harmless = True  # FSDP2 would not read the right key either
-    return (note if harmless or superseded else warning)(message, fix, setting)
+    message = f"{setting} in {block} is ignored, because {cause}."
+    return (note if harmless else warning)(message, fix, setting)
 
 
-def _elsewhere(block: str) -> str:
-    in_json = ", or move it into a JSON file that deepspeed_config_file names"
-    return in_json if block == "deepspeed_config" else ""
-
-
-@rule("accelerate-flag-only-key", "warning", needs="accelerate.yaml")
+@rule("accelerate-flag-only-key", "warning", needs=ACCELERATE_YAML)
 def flag_only_key(launch: Launch) -> Iterator[Finding]:
-    """`rdzv_backend` and `enable_cpu_affinity` take effect only as flags.
+    """`rdzv_backend` and `enable_cpu_affinity` have an effect only as flags.
 
-    `accelerate config` writes them, but the launcher takes a top-level key only where the flag has
-    no default. With `rdzv_backend: c10d` in the file, the rendezvous is static, so each node needs
-    its own `machine_rank`.
+    `accelerate config` writes them to the file, but the launcher reads a top-level key only if its
+    flag has no default. With `rdzv_backend: c10d` in the file the rendezvous is still static, so
+    each node needs its own `machine_rank`.
     """
-    config, merged = launch.sections["accelerate.yaml"], launch.sections["accelerate"]
-    # Whoever launches a lone file may well pass the flag too.
-    say = note if is_lone(launch) else warning
+    config, merged = launch[ACCELERATE_YAML], launch[ACCELERATE]
+    # The launch that uses this file may pass the flag too.
+    finding = note if launch.is_lone_config else warning
     backend = config.entries.get("rdzv_backend")
-    unused = backend and backend.value not in (None, "static") and not merged["rdzv_backend"].given
-    if backend and unused and merged["rdzv_backend"].known and merged["num_machines"].value != 1:
-        yield say(
+    unused = backend and backend.value not in (None, "static") and not merged.rdzv_backend.given
+    if backend and unused and merged.rdzv_backend.known and merged.num_machines.value != 1:
+        yield finding(
             f"{backend} in the config file is ignored, so the rendezvous is static and each node"
             " needs its own machine_rank.",
             f"Pass --rdzv_backend {backend.value} as a flag.",
@@ -191,4 +194,28 @@ def flag_only_key(launch: Launch) -> Iterator[Finding]:
     affinity = config.entries.get("enable_cpu_affinity")
     if affinity and affinity.value is True and not merged["enable_cpu_affinity"].value:
         message = f"{affinity} in the config file is ignored, so no rank is pinned to its cores."
-        yield say(message, "Pass --enable_cpu_affinity as a flag.", affinity)
+        yield finding(message, "Pass --enable_cpu_affinity as a flag.", affinity)
+
+
+@rule("fsdp-loading-without-sync", "error", needs=ACCELERATE)
+def loading_without_sync(launch: Launch) -> Iterator[Finding]:
+    """The launcher refuses `fsdp_sync_module_states: false` while RAM-efficient loading is on.
+
+    That loading is on by default. The launcher raises ValueError even under FSDP2, where the
+    setting has no other effect. It tests the values before it converts them, so only `false`
+    without quotes in the config file counts as off.
+    """
+    merged = launch[ACCELERATE]
+    sync, loading = merged["fsdp_sync_module_states"], merged["fsdp_cpu_ram_efficient_loading"]
+    if (
+        merged.use_fsdp.is_known_true()
+        and not merged["cpu"].raw
+        and not sync.value
+        and loading.value
+    ):
+        yield refusal(
+            launch,
+            f"{sync} cannot be combined with {loading.describe()}, so the launcher raises ValueError.",
+            f"Remove {sync.name}, or write fsdp_cpu_ram_efficient_loading: false in the file.",
+            sync,
+        )

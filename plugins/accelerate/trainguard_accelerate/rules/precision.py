@@ -1,54 +1,47 @@
-"""Number formats against the GPU."""
+"""Number formats that the GPU does not support."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from trainguard.api import Finding, Launch, Settings, error, rule, warning
-from trainguard.hardware import supports
-
-
-@rule(
-    "trainer-tf32-unsupported",
-    "error",
-    needs="trainer",
-    evidence="transformers' is_torch_tf32_available, which needs CUDA and compute capability 8",
+from trainguard.api import (
+    Finding,
+    Launch,
+    rule,
+    warning,
 )
-def tf32_unsupported(launch: Launch) -> Iterator[Finding]:
-    """`--tf32 True` needs an NVIDIA GPU of the Ampere generation or later.
-
-    TrainingArguments raises ValueError on any other, AMD's included.
-    """
-    tf32 = launch.sections["trainer"].setting("tf32")
-    if tf32.raw is True:
-        gpu = launch.gpu.value
-        if gpu.vendor != "nvidia" or not supports(gpu, "tf32"):
-            message = f"The Trainer refuses {tf32.name} True on the {gpu}: ValueError."
-            yield error(message, f"Remove {tf32.name}.", tf32)
+from trainguard.hardware import supports
+from trainguard_accelerate.phases import (
+    TRAINING_ARGUMENTS_SET,
+)
+from trainguard_accelerate.sections import (
+    caller_arguments,
+)
 
 
-@rule("accelerate-precision-unsupported", "warning")
+@rule("accelerate-precision-unsupported", "warning", phases=[TRAINING_ARGUMENTS_SET])
 def precision_unsupported(launch: Launch) -> Iterator[Finding]:
-    """The GPU lacks the number format of `mixed_precision` or `--bf16`.
+    """The GPU does not support the number format of `mixed_precision` or of the Trainer's `bf16`.
 
-    Below compute capability 8.9, Accelerate trains in fp16 in place of fp8. Below 8.0, torch
-    emulates bf16, so it passes the frameworks' tests but gets nothing from the tensor cores.
+    Below compute capability 8.9, Accelerate trains in fp16 instead of fp8. Below 8.0, torch
+    emulates bf16. The frameworks accept that, but the job does not use the tensor cores.
     """
-    trainer = launch.sections.get("trainer", Settings())
     asked = launch.env.entries.get("ACCELERATE_MIXED_PRECISION")
     precision = str(asked.raw).lower() if asked else None
-    for field in ("bf16", "fp16"):
-        if trainer.setting(field).raw is True:
-            asked, precision = trainer[field], field
+    if of_caller := caller_arguments(launch).precision:
+        precision, asked = of_caller
     if asked is None or precision not in ("bf16", "fp8"):
         return
     gpu = launch.gpu.value
     if gpu.vendor != "nvidia" or supports(gpu, precision):
         return
     if precision == "fp8":
-        message = f"The {gpu} has no FP8, so {asked} trains in fp16 instead."
+        message = f"The {gpu} does not support FP8, so with {asked} the job trains in fp16 instead."
         instead = "bf16" if supports(gpu, "bf16") else "fp16"
         yield warning(message, f"Ask for {instead}, or use an Ada, Hopper or later GPU.", asked)
     else:
-        message = f"The {gpu} has no bf16, so {asked} is emulated, without the tensor cores."
+        message = (
+            f"The {gpu} does not support bf16, so with {asked.describe()} torch emulates it and does"
+            " not use the tensor cores."
+        )
         yield warning(message, "Ask for fp16, or use an Ampere or later GPU.", asked)

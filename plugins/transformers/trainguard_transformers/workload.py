@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 import re
 
-from trainguard.api import Launch, NotKnown, Settings, Unknown
+from trainguard.api import Launch, NotKnown, Settings, Unknown, counted, dest_of, source_of
 from trainguard.cost import Gathering, Optimizer, Parallel, Share, State, Workload, replicated
-from trainguard_accelerate.readers.script import field_of, source_of
-from trainguard_accelerate.readers.training_flags import TrainingFlags
+from trainguard_accelerate.sections import FSDP
+from trainguard_transformers.training_program import TrainingProgram
 
 _HALF = ("bf16", "fp16", "fp8", "bfloat16", "float16")
 # Flags that only a training program takes, and the sections that only one has.
@@ -25,8 +25,8 @@ _OWN_ENGINE = r"(?i)deepspeed|fsdp|fully_?shard|lightning|megatron|colossalai"
 def describe(launch: Launch) -> Workload | None:
     if "megatron" in launch.sections:
         return None
-    flags = TrainingFlags(launch)
-    fsdp = launch.sections.get("fsdp", Settings())
+    flags = TrainingProgram(launch)
+    fsdp = launch.get(FSDP) or Settings()
     recompute = (
         flags.switch("gradient_checkpointing") or fsdp.setting("activation_checkpointing").raw
     )
@@ -56,20 +56,22 @@ def describe(launch: Launch) -> Workload | None:
     return _held(launch, flags, fsdp).over(workload)
 
 
-def _is_doubtful(launch: Launch, flags: TrainingFlags) -> bool:
+def _is_doubtful(launch: Launch, flags: TrainingProgram) -> bool:
     words = launch.program.words if launch.program else ()
-    fields = {field_of(word) for word in words if word.text.startswith("--")}
+    fields = {dest_of(word.text) for word in words if word.text.startswith("--")}
     if flags.quantized or any(re.search(_NOT_MODELLED, field) for field in fields):
         return True
-    text = " ".join([source_of(launch), *(word.text for word in words)])
+    text = " ".join([source_of(launch).text, *(word.text for word in words)])
     if not {"fsdp", "deepspeed"} & launch.sections.keys() and re.search(_OWN_ENGINE, text):
         return True
     return not _seems_to_train(launch, flags, fields)
 
 
-def _seems_to_train(launch: Launch, flags: TrainingFlags, fields: set[str]) -> bool:
+def _seems_to_train(launch: Launch, flags: TrainingProgram, fields: set[str]) -> bool:
     """Converters, servers and evaluations name a model too."""
-    asks = fields & {"do_train", "do_eval", "do_predict"} or "args.do_train" in source_of(launch)
+    asks = (
+        fields & {"do_train", "do_eval", "do_predict"} or "args.do_train" in source_of(launch).text
+    )
     if asks and "trainer" in launch.sections and not flags.switch("do_train"):
         return False
     script = launch.program.words[0].text if launch.program and launch.program.words else ""
@@ -86,7 +88,7 @@ def _wraps_as_modelled(launch: Launch) -> bool:
         return True
 
 
-def _held(launch: Launch, flags: TrainingFlags, fsdp: Settings) -> Workload:
+def _held(launch: Launch, flags: TrainingProgram, fsdp: Settings) -> Workload:
     optimizer, assumption = Optimizer.assumed(flags.text("optim"))
     mixed = flags.switch("bf16") or flags.switch("fp16") or flags.text("mixed_precision") in _HALF
     loaded_bytes = 2 if flags.text("dtype") in _HALF else 4
@@ -158,7 +160,7 @@ def _sharded(launch: Launch, fsdp: Settings, whole: State) -> State:
         return Share(0 if offloads else share.bytes, ranks)
 
     return State(
-        f"{name} sharded over {ranks} GPU{'s' * (ranks > 1)}" + " with offload" * bool(offloads),
+        f"{name} sharded over {counted(ranks, 'GPU')}{' with offload' if offloads else ''}",
         shard(whole.weights),
         shard(whole.gradients),
         shard(whole.optimizer),

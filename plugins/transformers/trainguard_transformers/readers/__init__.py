@@ -1,0 +1,1 @@
+"""Reads the Trainer's settings from flags or from a recipe."""

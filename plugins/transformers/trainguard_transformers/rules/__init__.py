@@ -1,0 +1,1 @@
+"""The rules of the Trainer, with one topic in each module."""
