@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 from tests.accelerate.launches import LAUNCH, RUN, TORCHRUN, fsdp
 from trainguard.api import InputError
-from trainguard_accelerate.readers.fsdp import variable_of
-from trainguard_accelerate.releases import table
+from trainguard_accelerate.fsdp_values import variable_of
+from trainguard_accelerate.sections import ACCELERATE_RELEASES
+from trainguard_transformers.sections import TRANSFORMERS_RELEASES
 
 # Each example overwrites the files of the one before.
 fuzz = settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
-LAUNCHER, TRAINER = table("accelerate"), table("transformers")
+LAUNCHER, TRAINER = ACCELERATE_RELEASES.table, TRANSFORMERS_RELEASES.table
 KEYS = [entry[4:] for entry in LAUNCHER.ever() if entry.startswith("key:")]
 FLAGS = [entry for entry in LAUNCHER.ever() if entry.startswith("--") and entry != "--help"]
 FSDP_KEYS = [flag[7:] for flag in FLAGS if flag.startswith("--fsdp_")]
@@ -95,7 +96,7 @@ def test_any_launcher_flags_and_variables(check, launcher, line, variables, vers
 @fuzz
 @given(
     st.sampled_from([TORCHRUN, RUN]),
-    flags([f"--{field}" for field in (*TRAINER.ever(), *JUDGED_FIELDS * 8)]),
+    flags([*TRAINER.ever(), *JUDGED_FIELDS * 8]),
     mappings([*FSDP_KEYS, "xla", "cpu_offload", "backward_prefetch_policy"], values),
     versions,
 )

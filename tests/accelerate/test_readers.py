@@ -130,7 +130,7 @@ BOMB = "k0: &k0 [x, x]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for 
         (BOMB, "aliases"),
         ("a: &a [*a]\n", "aliases"),
         ("a: " + "[" * 5000, "nested"),
-        ("#" * 70_000, "64 KiB"),
+        ("#" * 140_000, "128 KiB"),
     ],
     ids=["bomb", "cycle", "deep", "large"],
 )

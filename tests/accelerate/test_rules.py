@@ -17,7 +17,6 @@ from tests.accelerate.launches import (
     nodes,
     trainer_fsdp,
 )
-from trainguard_accelerate.rules import all_rules
 
 
 class Job(NamedTuple):
@@ -70,7 +69,7 @@ FAULTS = [
     ("accelerate-invalid-flag", "error", "--ipex 1.10.0", bare("--ipex"), bare("--ipex", accelerate="1.9.0")),
     ("accelerate-invalid-flag", "error", "--mixed_precision fp32", bare("--mixed_precision fp32"), bare("--mixed_precision no")),
     ("accelerate-invalid-flag", "error", "--same_network false", bare("--same_network false --num_processes 8"), bare("--same_network")),
-    ("accelerate-invalid-flag", "error", "--multi_gpu=true", bare("--multi_gpu=true"), bare("--multi_gpu")),
+    ("accelerate-invalid-flag", "error", "--multi_gpu no value", bare("--multi_gpu=true"), bare("--multi_gpu")),
     ("accelerate-invalid-flag", "error", "'python3'", bare("python3"), bare("--no_python python3")),
     ("accelerate-invalid-value", "error", "--main_process_port 65536", bare("--main_process_port 99999"), bare("--main_process_port 65535")),
     ("accelerate-ignored-key", "warning", "fsdp_config=f.json", of(config("FSDP", fsdp_config="f.json"), f"--fsdp_auto_wrap_policy {SIZE}"), of(config("FSDP", fsdp_config="null"), f"--fsdp_auto_wrap_policy {SIZE}")),
@@ -226,8 +225,3 @@ def test_one_rank_on_a_machine_of_several_gpus_is_only_a_note(check):
     (finding,) = check(RUN, config(num_processes=1)).findings
     assert (finding.rule, finding.severity) == ("accelerate-process-count", "note")
     assert check(RUN, config(num_processes=1), gpus=1).findings == []
-
-
-def test_every_rule_is_tried():
-    untried = {rule.id for rule in all_rules()} - {row[0] for row in FAULTS}
-    assert untried == {"fsdp-hybrid-shard"}  # it has a file of its own

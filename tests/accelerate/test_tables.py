@@ -7,8 +7,9 @@ from packaging.version import Version
 
 from tests.accelerate.differential import versions_of
 from tests.support.processes import environment, python
-from trainguard_accelerate.readers import command_line, trainer
-from trainguard_accelerate.releases import Release
+from trainguard.api import FlagTable
+from trainguard_accelerate.sections import ACCELERATE_RELEASES
+from trainguard_transformers.sections import TRANSFORMERS_RELEASES
 
 PARSERS = """
 import json
@@ -28,10 +29,10 @@ print(json.dumps([
 @pytest.mark.parametrize("stack", ["accelerate-old", "current"])
 def test_every_flag_is_spelt_and_counted_as_in_the_real_parser(stack):
     done = python("-c", PARSERS, env=environment(stack, TRAINGUARD="off"))
-    readers = command_line, trainer
-    for real, reader, (package, version) in zip(
-        json.loads(done.stdout), readers, versions_of(stack).items(), strict=True
+    tables = ACCELERATE_RELEASES, TRANSFORMERS_RELEASES
+    for real, releases, version in zip(
+        json.loads(done.stdout), tables, versions_of(stack).values(), strict=True
     ):
-        flags = reader.spellings(Release(package, Version(version)))
+        flags = FlagTable(releases.exactly(Version(version)), dashes=True).flags
         ours = {name: [flag.key, flag.nargs] for name, flag in flags.items() if flag.key != "help"}
         assert ours == real

@@ -22,16 +22,16 @@ def extract(root: Path, version: str) -> dict[str, Any]:
     flags = {}
     for field in fields(definition(arguments, "TrainingArguments")):
         if not (name := ast.unparse(field.target)).startswith("_"):
-            flags[f"--{name}"] = _facts(field, enums)
+            flags[f"--{name}"] = field_facts(field, enums)
             if flags[f"--{name}"]["default"] is True:
                 flags[f"--no_{name}"] = {"dest": name, "const": False}
     return flags
 
 
-def _facts(field: ast.AnnAssign, enums: dict[str, list[str]]) -> dict[str, Any]:
+def field_facts(field: ast.AnnAssign, enums: dict[str, list[str]]) -> dict[str, Any]:
     options = keywords(field.value) if isinstance(field.value, ast.Call) else {}
     default = literal(options.get("default") if options else field.value)
-    members = _union_members(field.annotation)
+    members = union_members(field.annotation)
     kind = _parsed_as(members)
     facts: dict[str, Any] = {"default": default}
     if kind in enums:
@@ -49,15 +49,15 @@ def _facts(field: ast.AnnAssign, enums: dict[str, list[str]]) -> dict[str, Any]:
     return facts
 
 
-def _union_members(node: ast.expr) -> list[str]:
+def union_members(node: ast.expr) -> list[str]:
     if isinstance(node, ast.BinOp):
-        return _union_members(node.left) + _union_members(node.right)
+        return union_members(node.left) + union_members(node.right)
     if isinstance(node, ast.Subscript) and ast.unparse(node.value) == "Optional":
-        return [*_union_members(node.slice), "None"]
+        return [*union_members(node.slice), "None"]
     if isinstance(node, ast.Subscript) and ast.unparse(node.value) == "Union":
-        return _union_members(node.slice)
+        return union_members(node.slice)
     if isinstance(node, ast.Tuple):
-        return [member for item in node.elts for member in _union_members(item)]
+        return [member for item in node.elts for member in union_members(item)]
     return [ast.unparse(node)]
 
 

@@ -12,6 +12,10 @@ from trainguard.api import Field, Launch, NotKnown, Section, Setting, Settings
 from trainguard_accelerate import fsdp_values as fsdp_values
 from trainguard_accelerate.diagnostics import FSDP_INVALID_VALUE as FSDP_INVALID_VALUE
 from trainguard_accelerate.phases import TRAINING_ARGUMENTS_SET as TRAINING_ARGUMENTS_SET
+from trainguard_accelerate.releases import RELEASES
+
+# The entries are the launcher's flags, and "key:NAME" for each top-level key of its config file.
+ACCELERATE_RELEASES = RELEASES
 
 
 class LauncherOptions(Settings):

@@ -5,6 +5,10 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from trainguard.api import Field, Section, Settings
+from trainguard_transformers.releases import RELEASES
+
+# The entries are the flags that HfArgumentParser makes of TrainingArguments.
+TRANSFORMERS_RELEASES = RELEASES
 
 
 class TrainerArguments(Settings):

@@ -215,7 +215,8 @@ def loading_without_sync(launch: Launch) -> Iterator[Finding]:
     ):
         yield refusal(
             launch,
-            f"{sync} cannot be combined with {loading.describe()}, so the launcher raises ValueError.",
+            f"{sync} cannot be combined with {loading.describe()}, so the launcher"
+            " raises ValueError.",
             f"Remove {sync.name}, or write fsdp_cpu_ram_efficient_loading: false in the file.",
             sync,
         )

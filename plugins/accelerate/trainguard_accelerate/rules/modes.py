@@ -20,6 +20,7 @@ from trainguard_accelerate.fsdp_values import STRATEGY, SWITCH
 from trainguard_accelerate.messages import mode_choice
 from trainguard_accelerate.readers.launcher import INVOCATION
 from trainguard_accelerate.readers.parallelism import SIZES
+from trainguard_accelerate.releases import RELEASES
 from trainguard_accelerate.sections import (
     ACCELERATE,
     ACCELERATE_FLAGS,
@@ -118,7 +119,7 @@ def parallelism_dropped(launch: Launch) -> Iterator[Finding]:
     if "ParallelismConfig(" in source_of(launch).text:
         return
     if enabled.value:
-        cause = f"accelerate {launch.versions.of('accelerate')} drops the sizes under {mode_choice(mode)}"
+        cause = f"{RELEASES.of(launch)} drops the sizes under {mode_choice(mode)}"
         fix = "Install accelerate>=1.12."
     elif asked[0].name.startswith("-") or not mode.name.startswith("-"):
         cause = "--use_parallelism_config is not given"

@@ -41,7 +41,7 @@ def precision_unsupported(launch: Launch) -> Iterator[Finding]:
         yield warning(message, f"Ask for {instead}, or use an Ada, Hopper or later GPU.", asked)
     else:
         message = (
-            f"The {gpu} does not support bf16, so with {asked.describe()} torch emulates it and does"
-            " not use the tensor cores."
+            f"The {gpu} does not support bf16, so with {asked.describe()} torch emulates it and"
+            " does not use the tensor cores."
         )
         yield warning(message, "Ask for fp16, or use an Ampere or later GPU.", asked)

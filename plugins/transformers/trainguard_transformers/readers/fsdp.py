@@ -233,8 +233,9 @@ def _fsdp2_fix(flag: Setting[Any], option: str) -> str:
     full_shard = flag.written_as("full_shard")
     if option.startswith("hybrid"):
         return (
-            f"Write {full_shard}. For hybrid sharding, also set parallelism_config_dp_replicate_size"
-            " and parallelism_config_dp_shard_size in an Accelerate config."
+            f"Write {full_shard}. For hybrid sharding, also set"
+            " parallelism_config_dp_replicate_size and parallelism_config_dp_shard_size in an"
+            " Accelerate config."
         )
     return f"Write {full_shard}, or remove {flag.name} to train with DDP."
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from trainguard.api import Finding, Launch, Setting, error, nearest_multiples, rule
+from trainguard.api import Finding, Launch, Setting, either, error, nearest_multiples, rule
 from trainguard.hardware import supports
 from trainguard_accelerate.sections import TRAINING_ARGUMENTS_SET
 from trainguard_transformers.readers.trainer import TRAINER_INPUT
@@ -29,7 +29,7 @@ def conflict(launch: Launch) -> Iterator[Finding]:
         if trainer.is_on(first) and trainer.is_on(second):
             both = f"{trainer[first].describe()} and {trainer[second].describe()}"
             at = trainer[second] if trainer[second].given else trainer[first]
-            fix = f"Write {trainer[first].written_as('false')} or {trainer[second].written_as('false')}."
+            fix = f"Write {either(trainer[each].written_as('false') for each in (first, second))}."
             yield error(f"{both} cannot both be on, {_FAILS}.", fix, at)
     factor = trainer.setting("dataloader_prefetch_factor")
     workers = trainer["dataloader_num_workers"]

@@ -54,10 +54,14 @@ def config_key(launch: Launch) -> Iterator[Finding]:
     elif before_rewrite and size and classes and size.value and classes.value is not None:
         message = f"{size} and {classes} cannot be combined, so the Trainer raises ValueError."
         yield error(message, "Keep only one of them.", size)
-    if before_rewrite and sync and loading:
-        if (str(sync.value).lower(), str(loading.value).lower()) == ("false", "true"):
-            message = f"{sync} cannot be combined with {loading}, so the Trainer raises ValueError."
-            yield error(message, f"Remove {sync.name}.", sync)
+    if (
+        before_rewrite
+        and sync
+        and loading
+        and f"{sync.value} {loading.value}".lower() == "false true"
+    ):
+        message = f"{sync} cannot be combined with {loading}, so the Trainer raises ValueError."
+        yield error(message, f"Remove {sync.name}.", sync)
     quoted = config.get("activation_checkpointing" if before_rewrite else "cpu_offload")
     meant = fsdp_values.SWITCH.convert(quoted) if quoted and quoted.value else None
     if quoted and meant and not meant.value:
@@ -116,6 +120,7 @@ def ignored(launch: Launch) -> Iterator[Finding]:
             yield warning(message, "Use either FSDP or DeepSpeed.", deepspeed)
     # A recipe that is checked alone may be launched with an Accelerate config for FSDP.
     elif config.given and not (launch.in_launcher or launch.is_lone_config) and not option.value:
-        if any(config.value.values()) if isinstance(config.value, dict) else config.value:
+        filled = any(config.value.values()) if isinstance(config.value, dict) else config.value
+        if filled:
             message = f"{config.name} is given without {option.name}, so the job runs unsharded."
             yield warning(message, f"Add {option.written_as('full_shard')}.", config)

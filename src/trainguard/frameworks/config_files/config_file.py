@@ -14,6 +14,10 @@ MAX_DEPTH = 32
 KeyPath = tuple[str | int, ...]
 
 
+def name_of(document: Document) -> str:
+    return document.start.file or "the inline config"
+
+
 class ConfigSyntaxError(Exception):
     """The text is not valid. The message is a clause, such as "it is not UTF-8"."""
 

@@ -11,6 +11,7 @@ from trainguard.frameworks.config_files.config_file import (
     ConfigFile,
     ConfigSyntaxError,
     KeyPath,
+    name_of,
 )
 from trainguard.model.files import Document, InputError
 from trainguard.model.holes import HOLE, has_hole
@@ -78,7 +79,7 @@ def _hjson(document: Document, text: str, build: Any) -> Any:
 
     if len(text) > MAX_HJSON_CHARACTERS:
         limit = f"the limit of {MAX_HJSON_CHARACTERS // 1024} KiB for Hjson"
-        raise InputError(f"{document.start.file}: not plain JSON, and larger than {limit}")
+        raise InputError(f"{name_of(document)}: not plain JSON, and larger than {limit}")
     try:
         return hjson.loads(text, object_pairs_hook=build)
     except (ValueError, IndexError, OverflowError, RecursionError) as failure:
@@ -124,7 +125,7 @@ def _locate_keys(document: Document) -> tuple[dict[KeyPath, Origin], list[KeyPat
                 path, blocks[-1] = (*outer, index), (outer, index + 1)
             blocks.append((path, 0 if match[0] == "[" else None))
             if len(blocks) > MAX_DEPTH:
-                place = f"{document.start.file}:{document.at(line).line}"
+                place = f"{name_of(document)}:{document.at(line).line}"
                 raise InputError(f"{place}: nested deeper than the limit of {MAX_DEPTH} levels")
         elif match[0] in ("}", "]") and len(blocks) > 1:
             path = blocks.pop()[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import Any
 
 import yaml
@@ -11,6 +12,7 @@ from trainguard.frameworks.config_files.config_file import (
     ConfigFile,
     ConfigSyntaxError,
     KeyPath,
+    name_of,
 )
 from trainguard.model.files import Document, InputError
 from trainguard.model.settings import Origin
@@ -24,7 +26,7 @@ class _Loader(yaml.SafeLoader):
 
     def __init__(self, document: Document) -> None:
         super().__init__(document.text)
-        self._file = document.start.file or "the inline config"
+        self._file = name_of(document)
         self._depth = 0
         self._values = 0
         self._sizes: dict[int, int] = {}
@@ -50,7 +52,7 @@ def load_documents(document: Document) -> list[ConfigFile]:
     text = document.text
     if len(text) > MAX_CHARACTERS:
         limit = f"the limit of {MAX_CHARACTERS // 1024} KiB for a YAML file"
-        raise InputError(f"{document.start.file}: larger than {limit}")
+        raise InputError(f"{name_of(document)}: larger than {limit}")
     try:
         loader = _Loader(document)
         configs = []
@@ -83,9 +85,8 @@ def _config(document: Document, loader: _Loader, root: Any) -> ConfigFile:
                 visit(item, (*path, index))
         else:
             keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
-            if len(set(keys)) < len(keys):
-                repeated = (key for key in dict.fromkeys(keys) if keys.count(key) > 1)
-                duplicates.extend((*path, key) for key in repeated if key != "<<")
+            repeated = (key for key, count in Counter(keys).items() if count > 1)
+            duplicates.extend((*path, key) for key in repeated if key != "<<")
             for key, value in sorted(node.value, key=lambda pair: pair[0].value != "<<"):
                 if key.value == "<<":  # the block's own keys, visited later, replace these
                     for merged in value.value if isinstance(value, yaml.SequenceNode) else [value]:

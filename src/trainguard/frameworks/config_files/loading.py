@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from trainguard.frameworks.config_files.config_file import ConfigFile, ConfigSyntaxError
+from trainguard.frameworks.config_files.config_file import ConfigFile, ConfigSyntaxError, name_of
 from trainguard.frameworks.diagnostics import CONFIG_NOT_FOUND, CONFIG_SYNTAX
 from trainguard.model.files import Document, Files, InputError
 from trainguard.model.findings import error
@@ -57,12 +57,15 @@ def load_yaml_documents(document: Document) -> list[ConfigFile]:
     return from_yaml.load_documents(document)
 
 
-def read_config(launch: Launch, document: Document, grammar: Grammar, reader: str) -> ConfigFile:
+def read_config(
+    launch: Launch, document: Document, grammar: Grammar, reader: str, name: str | None = None
+) -> ConfigFile:
     """Parse a file as `reader`, such as "The Trainer", does.
 
-    A syntax error is reported on the launch, and raises NotKnown.
+    A syntax error is reported on the launch, and raises NotKnown. `name` is what messages call
+    the text, if it is not a whole file.
     """
-    name = document.start.file or "the inline config"
+    name = name or name_of(document)
     try:
         return load_config(document, grammar)
     except InputError as excess:
