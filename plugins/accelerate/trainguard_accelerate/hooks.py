@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from trainguard.hookspecs import Framework, Guard, hookimpl
 
 if TYPE_CHECKING:
-    from trainguard.api import Command, Document, Launch, Rule
+    from trainguard.api import Command, Document, Launch, Rule, WorkerStart
 
 _WORKERS = "trainguard_accelerate.guards.workers"
 _FSDP_PLUGIN = "accelerate.utils.dataclasses:FullyShardedDataParallelPlugin"
@@ -72,6 +72,15 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
     if _has_variables(launch):
         names += ("variables", "precision")
     return rules_in(*(import_module(f"trainguard_accelerate.rules.{name}") for name in names))
+
+
+@hookimpl
+def trainguard_worker_start(launch: Launch) -> WorkerStart | None:
+    if launch.launcher != "accelerate launch":
+        return None
+    from trainguard_accelerate.worker_start import worker_start
+
+    return worker_start(launch)
 
 
 def _has_variables(launch: Launch) -> bool:

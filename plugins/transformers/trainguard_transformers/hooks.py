@@ -59,3 +59,10 @@ def trainguard_guards() -> list[Guard]:
             before="trainguard_transformers.guards:before_training_arguments",
         ),
     ]
+
+
+@hookimpl
+def trainguard_stand_ins() -> dict[str, str]:
+    from trainguard_transformers.stand_ins import STAND_INS
+
+    return STAND_INS
