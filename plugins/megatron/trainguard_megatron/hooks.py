@@ -111,3 +111,10 @@ def trainguard_guards() -> list[Guard]:
             rules=("megatron-flex-unfit", "megatron-bridge-gpu-name"),
         ),
     ]
+
+
+@hookimpl
+def trainguard_stand_ins() -> dict[str, str]:
+    from trainguard_megatron.stand_ins import STAND_INS
+
+    return STAND_INS
