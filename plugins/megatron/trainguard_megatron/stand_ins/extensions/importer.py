@@ -1,7 +1,7 @@
 """Answers every import of the extensions, also of the parts that have no stand-in.
 
 Megatron imports hundreds of their names and uses few of them in any one job. So a name without a
-stand-in can be imported and subclassed, and ends the rehearsal as incomplete only when it is called.
+stand-in can be imported and subclassed. Only a call to it ends the rehearsal as incomplete.
 """
 
 from __future__ import annotations
