@@ -12,6 +12,11 @@ pytestmark = pytest.mark.frameworks
 MODEL = config("llama", 128, 384, 3, 4, 2, 1024)
 WORLD = 4
 BUCKET = 70_000
+BF16_STATES = {
+    "enabled": True,
+    "bf16_master_weights_and_grads": True,
+    "bf16_optimizer_states": True,
+}
 
 
 def zero(stage, bf16=True, **more):
@@ -32,6 +37,7 @@ LAYOUTS = {
     **{f"ZeRO-{stage}": zero(stage) for stage in (1, 2, 3)},
     **{f"ZeRO-{stage} fp32": zero(stage, bf16=False) for stage in (0, 1, 2, 3)},
     "ZeRO-0": zero(0),
+    **{f"ZeRO-{stage} bf16 states": zero(stage) | {"bf16": BF16_STATES} for stage in (2, 3)},
     "ZeRO-3 fp32 gradients": zero(3, data_types={"grad_accum_dtype": "fp32"}),
 }
 

@@ -1,16 +1,15 @@
-"""Small launches for the rule tests, checked in the current directory."""
+"""Small DeepSpeed launches for the tests."""
 
 import json
-from pathlib import Path
 
-import trainguard
-from tests.deepspeed.mutations import put
+from tests.deepspeed.oracle.mutations import put
+from tests.support.checking import job
 
 NATIVE = "deepspeed --num_gpus 8 train.py --deepspeed_config ds_config.json"
 TRAINER = "deepspeed --num_gpus 8 train.py --deepspeed ds_config.json --output_dir out"
 ACCELERATE = "accelerate launch --config_file accelerate.yaml train.py"
 HOSTS = "a slots=8\nb slots=8\n"
-# As a value: take the key out.
+# As the value of a change, this removes the key.
 ABSENT = object()
 
 _FIXED = {
@@ -45,18 +44,17 @@ def accelerate_yaml(block="deepspeed_config_file: ds_config.json", top=""):
     )
 
 
-def check(script=NATIVE, config=None, files=None, version="0.20.4", **options):
+def launch(script=NATIVE, config=None, files=None, version="0.20.4", **options):
     """With no `script` the config is checked alone. `config` is its text, or changes to it."""
     if not isinstance(config, str):
         config = config_text(config or {}, auto=bool(script) and "--deepspeed_config" not in script)
     saved = {"ds_config.json": config, "hostfile": HOSTS, "accelerate.yaml": accelerate_yaml()}
-    for name, text in {**saved, "launch.sh": f"#!/bin/bash\n{script}\n", **(files or {})}.items():
-        Path(name).write_bytes(text.encode(errors="surrogateescape"))
     assume = {"accelerate": "1.16.0", "transformers": "5.27.1", **options.pop("assume", {})}
-    assume.update({"deepspeed": version} if version else {})
-    options = {"gpus_per_node": 8, "gpu": "h100", "env": {}, **options}
-    return trainguard.check("launch.sh" if script else "ds_config.json", assume=assume, **options)
+    if version:
+        assume["deepspeed"] = version
+    options = {"gpus_per_node": 8, "gpu": "h100", "assume": assume, **options}
+    return job(script and f"#!/bin/bash\n{script}\n", saved | (files or {}), **options)
 
 
-def alarms(report):
-    return [(each.severity, each.rule) for each in report.findings if each.severity != "note"]
+def check(*arguments, **options):
+    return launch(*arguments, **options).check()

@@ -35,12 +35,12 @@ REFUSED = [
     call(0.2, world_size=1500),
 ]
 WARNED = {
-    "1980 in place of 1680": call(0.2, world_size=11),
+    "1980 instead of 1680": call(0.2, world_size=11),
     "max_gpus=2": call(0.2, block={"max_gpus": 2}, world_size=4),
     "micro batch 2": asking(0.2, "4", {"prefer_larger_batch": False}),
     "micro batch None": asking(0.2, "112", {"num_gpus_per_node": 8, "model_parallel_size": 2}),
-    "takes for true": call(0.1, block={"enabled": "false"}),
-    "elasticity.max_gpu:": call(0.1, block={"max_gpu": 2}),
+    "treats it as true": call(0.1, block={"enabled": "false"}),
+    "elasticity.max_gpu,": call(0.1, block={"max_gpu": 2}),
 }
 ABOVE_THE_CAP = call(0.1, block={CAP: 100, MICROS: [7, 8, 9]})
 UNTOUCHED = [
@@ -98,7 +98,7 @@ def test_the_size_comes_from_world_size_by_every_name(runs):
     assert "".join(guarded.output[:3]).count("trainguard:") == broken
 
 
-def test_a_junk_size_or_a_batch_of_0_gets_a_clear_error(runs):
+def test_an_invalid_size_or_a_batch_of_0_gets_a_clear_error(runs):
     _, stock, guarded = runs
     assert {guarded.to(each).partition(":")[0] for each in REFUSED} == {CLEAR}
     assert all("WORLD_SIZE" in guarded.to(each) for each in REFUSED[:-1])
@@ -129,7 +129,7 @@ def test_a_quoted_batch_is_the_one_that_deepspeed_returns(runs):
     quoted = {
         index: int(found[1])
         for index, text in enumerate(guarded.output)
-        if (found := re.search(r"global batch of (\d+) in place", text))
+        if (found := re.search(r"global batch of (\d+) instead", text))
     }
     assert len(quoted) > 20
     assert [index for index, batch in quoted.items() if stock.results[index][0] != batch] == []

@@ -1,19 +1,16 @@
 """Each fault beside the nearest launch that does not have it."""
 # ruff: noqa: E501
 
-import pytest
-
 from tests.deepspeed.launches import (
     ABSENT,
     ACCELERATE,
     NATIVE,
     TRAINER,
     accelerate_yaml,
-    alarms,
-    check,
     config_text,
+    launch,
 )
-from trainguard_deepspeed.rules import all_rules
+from tests.support.rule_cases import RuleCase, each_case
 
 BATCH, MICRO, STEPS = (
     "train_batch_size",
@@ -32,10 +29,11 @@ ELASTIC = {
     "elasticity.micro_batch_sizes": [2, 4, 8],
 }
 OLD = {"version": "0.19.3"}
-FAULTS = []
+_CORE_RULES = ("config-not", "config-syntax", "ranks-", "launcher-repeated", "rendezvous-")
+CASES = []
 
 
-def fault(verdict, mentions, wrong, right, **shared):
+def fault(verdict, mentions, wrong, right, known_miss="", **shared):
     """`wrong` and `right` are each a launch line, changes to the config, or options of `check`."""
 
     def options(change):
@@ -46,14 +44,9 @@ def fault(verdict, mentions, wrong, right, **shared):
         return {**shared, "config": {**shared.get("config", {}), **change}}
 
     severity, rule = verdict.split()
-    rule = (
-        rule
-        if rule.startswith(
-            ("config-not", "config-syntax", "ranks-", "launcher-repeated", "rendezvous-")
-        )
-        else f"deepspeed-{rule}"
-    )
-    FAULTS.append((severity, rule, mentions.split(), options(wrong), options(right)))
+    rule = rule if rule.startswith(_CORE_RULES) else f"deepspeed-{rule}"
+    jobs = launch(**options(wrong)), launch(**options(right))
+    CASES.append(RuleCase(rule, severity, *jobs, mentions, known_miss))
 
 
 def launcher(flags, before=""):
@@ -148,6 +141,13 @@ fault("error master-weights", "offload_optimizer", {}, {DEVICE: "cpu"}, config={
 fault("error stage-conflict", "zenflow offload_optimizer", {}, {DEVICE: "cpu"}, config={"zero.zenflow": {}})
 fault("error accumulation-dtype", "grad_accum_dtype", {"zero.stage": 0}, {"zero.stage": 1},
       config={"bf16.enabled": True, "data_types.grad_accum_dtype": "fp32"})
+fault("error accumulation-dtype", "grad_accum_dtype", {"version": "0.18.5"}, {"version": "0.18.4"},
+      config={"zero.stage": 0, "bf16.enabled": True, "data_types.grad_accum_dtype": "fp32"})
+BF16_SUMS = {"zero.stage": 0, "bf16.enabled": True, "data_types.grad_accum_dtype": "bf16"}
+INITIALIZE = "deepspeed.initialize(args, model)"
+fault("error accumulation-dtype", "grad_accum_dtype", {"version": "0.17.5"}, {"version": "0.17.6"}, config=BF16_SUMS, **files(train_dot_py=INITIALIZE))
+fault("error accumulation-dtype", "grad_accum_dtype", files(train_dot_py=INITIALIZE), files(train_dot_py=f"model = PipelineModule(layers)\n{INITIALIZE}"),
+      config=BF16_SUMS, version="0.16.9")
 fault("warning offload-ignored", "offload_param stage", {}, STAGE_3, config={"zero.offload_param.device": "cpu"})
 fault("warning offload-ignored", "nvme", {DEVICE: "nvme"}, {DEVICE: "cpu"})
 fault("warning offload-ignored", "offload_param_device zero_stage", yaml("zero_stage: 2, offload_param_device: cpu"),
@@ -331,23 +331,12 @@ fault("error optimizer-twice", "optimizer DummyOptim", files(train_dot_py=OWN), 
 fault("error inference-stage", "--do_predict stage", {}, STAGE_3, script=f"{TRAINER} --do_predict",
       **files(train_dot_py="Trainer(TrainingArguments)\nif args.do_train:\n    train()\nif args.do_predict:\n    predict()"))
 fault("note inference-stage", "--do_eval", f"{TRAINER} --do_eval", f"{TRAINER} --do_eval --do_train")
+fault("error batch-mismatch", BATCH, {BATCH: 24}, {BATCH: 16}, script=ACCELERATE, config={STEPS: 1},
+      **files(train_dot_py="Accelerator().prepare(model, DataLoader(rows, batch_size=2))"),
+      known_miss="the micro batch comes from the data loader, which is not read")
 # fmt: on
 
 
-@pytest.mark.parametrize(
-    ("severity", "rule", "mentions", "wrong", "right"), FAULTS, ids=[each[1] for each in FAULTS]
-)
-def test_a_fault_gives_one_finding_and_its_near_miss_none(severity, rule, mentions, wrong, right):
-    report = check(**wrong)
-    assert alarms(report) == ([] if severity == "note" else [(severity, rule)])
-    (finding,) = [each for each in report.findings if each.rule == rule]
-    assert [name for name in mentions if name not in f"{finding.message} {finding.fix}"] == []
-
-    report = check(**right)
-    assert alarms(report) == []
-    assert severity != "note" or rule not in [each.rule for each in report.findings]
-
-
-def test_every_rule_is_tried():
-    only_at_a_call = {"deepspeed-elastic-world-size"}
-    assert {rule.id for rule in all_rules()} - {each[1] for each in FAULTS} == only_at_a_call
+@each_case(CASES)
+def test_a_fault_gives_one_finding_and_its_near_miss_none(case):
+    case.verify()

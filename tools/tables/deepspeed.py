@@ -114,7 +114,7 @@ def _torch_classes() -> Entries:
 
 
 def _flags(runner: Module) -> Entries:
-    entries: Entries = {}
+    entries: Entries = {"--help": {"dest": "help", "nargs": 0}}  # argparse adds this one
     for call in ast.walk(runner.find("parse_args").node):
         if not (isinstance(call, ast.Call) and ast.unparse(call.func) == "parser.add_argument"):
             continue
@@ -126,6 +126,6 @@ def _flags(runner: Module) -> Entries:
         if "choices" in options:
             facts["choices"] = runner.constant(options["choices"])
         for spelling in spellings:
-            key = next(name for name in spellings if name.startswith("--"))[2:]
-            entries[spelling] = {"key": key, **facts}
+            dest = next(name for name in spellings if name.startswith("--"))[2:]
+            entries[spelling] = {"dest": dest, **facts}
     return entries

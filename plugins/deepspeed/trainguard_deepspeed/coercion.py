@@ -1,4 +1,7 @@
-"""Converts values as the pydantic models of DeepSpeed's strict blocks do."""
+"""Converts values as the pydantic models of DeepSpeed's strict blocks do.
+
+Each converter returns None if pydantic refuses the value.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,6 @@ def is_number(value: object) -> bool:
 
 
 def to_bool(value: Any) -> bool | None:
-    """None, here and below, where pydantic refuses the value."""
     if isinstance(value, str):
         return True if value.lower() in _TRUE else False if value.lower() in _FALSE else None
     return bool(value) if is_number(value) and value in (0, 1) else None

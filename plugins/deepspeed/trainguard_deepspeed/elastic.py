@@ -1,4 +1,4 @@
-"""The arithmetic of DeepSpeed's elasticity, which needs neither numpy nor DeepSpeed here."""
+"""The arithmetic of DeepSpeed's elasticity, written without numpy or DeepSpeed."""
 
 from __future__ import annotations
 
@@ -41,10 +41,10 @@ class Plan(NamedTuple):
     sizes: list[int]
 
 
-def planned(block: ElasticBlock, *, honours_cap: bool) -> Plan:
-    """What the block promises, whatever the size of the job."""
+def planned(block: ElasticBlock, *, keeps_to_cap: bool) -> Plan:
+    """Return the plan that the block gives before the size of the job is known."""
     cap, low, high = block.cap, block.min_gpus, block.max_gpus
-    if block.version == 0.2:  # which plans in whole nodes
+    if block.version == 0.2:  # this version plans in whole nodes
         cap = int(cap / block.replicas_per_node)
         low, high = int(low / block.gpus_per_node), int(high / block.gpus_per_node)
     micros = block.micro_batches
@@ -54,7 +54,7 @@ def planned(block: ElasticBlock, *, honours_cap: bool) -> Plan:
     batches = {
         base * _SCALES[max(bisect.bisect_right(_SCALES, cap // base) - 1, 0)]
         for base in bases
-        if base <= cap or not honours_cap
+        if base <= cap or not keeps_to_cap
     }
     bounds = low or 1, high or cap // min(micros)
     plans = [Plan(batch, _sizes(batch, micros, *bounds)) for batch in batches]

@@ -29,10 +29,15 @@ def trainguard_workload(launch: Launch) -> Workload | None:
 
 
 @hookimpl
-def trainguard_rules() -> list[Rule]:
-    from trainguard_deepspeed.rules import all_rules
+def trainguard_rules(launch: Launch | None) -> list[Rule]:
+    from trainguard_deepspeed.readers.detection import uses_deepspeed
 
-    return all_rules()
+    if launch is not None and not uses_deepspeed(launch):
+        return []
+    from trainguard.api import rules_in
+    from trainguard_deepspeed import diagnostics, rules
+
+    return rules_in(diagnostics, rules)
 
 
 @hookimpl
@@ -58,9 +63,12 @@ def trainguard_read_launcher(command: Command, launch: Launch) -> bool | None:
 
 @hookimpl
 def trainguard_resolve(launch: Launch) -> None:
-    from trainguard_deepspeed.readers.locate import resolve
+    from trainguard_deepspeed.readers.detection import may_have_config
 
-    resolve(launch)
+    if may_have_config(launch):
+        from trainguard_deepspeed.readers.locate import resolve
+
+        resolve(launch)
 
 
 @hookimpl
@@ -88,7 +96,7 @@ def trainguard_guards() -> list[Guard]:
             "deepspeed-launcher",
             "deepspeed.launcher.runner:main",
             before=_LAUNCHER + "before_main",
-            failed=_LAUNCHER + "judge_pending",
+            failed=_LAUNCHER + "check_pending",
         ),
         Guard(
             "deepspeed-launcher-gpus",

@@ -1,81 +1,47 @@
-"""What each DeepSpeed release accepts."""
+"""What each DeepSpeed release accepts.
+
+An entry of the table is a config key by dotted path, a launcher flag, or one of "removed:KEY",
+"optimizer:TYPE", "class:OPTIMIZER" and "scheduler:TYPE".
+"""
 
 from __future__ import annotations
 
 import functools
 import os
-from typing import Any
 
-from packaging.version import Version
+from trainguard.api import Facts, Release, Releases
 
-from trainguard.api import Launch, Table
-
-Facts = dict[str, Any]
-_version = functools.cache(Version)
+_TABLE = os.path.join(os.path.dirname(__file__), "data", "deepspeed.json")
+RELEASES = Releases("deepspeed", _TABLE, "DeepSpeed")
 
 
-@functools.cache
-def table() -> Table:
-    return Table(os.path.join(os.path.dirname(__file__), "data", "deepspeed.json"))
+def oldest_and_newest(release: Release) -> tuple[Release, Release]:
+    """Return the two ends of the range of releases that the job may run."""
+    return RELEASES.exactly(release.candidates[0]), RELEASES.exactly(release.candidates[-1])
 
 
-class Release:
-    def __init__(self, version: Version) -> None:
-        self.version = version
-        self.entries = table().at(version)
-
-    def __str__(self) -> str:
-        return f"DeepSpeed {self.version}"
-
-    def since(self, first: str) -> bool:
-        return self.version >= _version(first)
-
-    def key(self, path: str) -> Facts | None:
-        """The facts of a config key, under either of its spellings."""
-        return self.entries.get(self.canonical(path))
-
-    def canonical(self, path: str) -> str:
-        if path.startswith("bfloat16"):
-            path = "bf16" + path.removeprefix("bfloat16")
-        alias = self.entries.get(path, {}).get("alias_of")
-        if alias:
-            return f"{path.rpartition('.')[0]}.{alias}"
-        return path
-
-    def is_strict(self, block: str) -> bool:
-        """Whether a block refuses unknown keys and checks its values."""
-        return bool((self.key(block) or {}).get("strict"))
-
-    def named(self, kind: str) -> list[str]:
-        """The names of the entries of one kind, such as "scheduler:"."""
-        return [key.removeprefix(kind) for key in self.entries if key.startswith(kind)]
+def canonical_key(release: Release, path: str) -> str:
+    """Return the main spelling of a key that has two."""
+    if path.startswith("bfloat16"):
+        path = "bf16" + path.removeprefix("bfloat16")
+    alias = release.entries.get(path, {}).get("alias_of")
+    return f"{path.rpartition('.')[0]}.{alias}" if alias else path
 
 
-_release = functools.cache(Release)
+def key_facts(release: Release, path: str) -> Facts | None:
+    return release.entries.get(canonical_key(release, path))
+
+
+def is_strict(release: Release, block: str) -> bool:
+    """Return whether a block is a pydantic model, which refuses unknown keys and checks values."""
+    return bool((key_facts(release, block) or {}).get("strict"))
+
+
+def entry_names(release: Release, prefix: str) -> list[str]:
+    """Return the names of the entries of one kind, such as "scheduler:"."""
+    return [key.removeprefix(prefix) for key in release.entries if key.startswith(prefix)]
 
 
 @functools.cache
-def _every_release() -> tuple[Release, ...]:
-    return tuple(_release(_version(text)) for text in table().releases)
-
-
-def possible_releases(launch: Launch) -> tuple[Release, ...]:
-    """The launch's release, or all if none is installed. Raises NotKnown for an untested one."""
-    if launch.versions.text("deepspeed") is None:
-        return _every_release()
-    return (_release(launch.versions.of("deepspeed")),)
-
-
-def newest_release() -> Release:
-    return _release(_version(table().releases[-1]))
-
-
-@functools.cache
-def keys_ever() -> frozenset[str]:
-    """Every config key of any release."""
-    return frozenset(key for key in table().ever() if ":" not in key and key[0] != "-")
-
-
-def first_release_with(key: str) -> str | None:
-    """For an entry that the oldest release lacks."""
-    return table().added_in(key, _version(table().releases[0]))
+def keys_of_all_releases() -> frozenset[str]:
+    return frozenset(key for key in RELEASES.table.ever() if ":" not in key and key[0] != "-")

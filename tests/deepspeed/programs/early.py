@@ -25,6 +25,7 @@ mock.patch("accelerate.PartialState._prepare_backend", return_value=backend).sta
 ZERO = {"zero_optimization": {"stage": 2, "reduce_bucket_size": "auto"}}
 AUTO = {**ZERO, **dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_clipping"), "auto")}
 PLAIN = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 2}
+MODEL = SimpleNamespace(config=SimpleNamespace(hidden_size=8))
 
 
 class Halves:
@@ -36,6 +37,13 @@ class Halves:
 
 def trainer(config, **arguments):
     TrainingArguments("out", deepspeed=config, **arguments)
+
+
+def trainer_with_assigned_batch():
+    config = dict(AUTO)
+    config["train_batch_size"] = 64
+    arguments = TrainingArguments("out", deepspeed=config)
+    arguments.hf_deepspeed_config.trainer_config_finalize(arguments, MODEL, 1)
 
 
 def in_a_file(text):
@@ -61,6 +69,7 @@ STEPS = {
         config_dict_or_path={**PLAIN, "train_batch_size": 4}, mpu=Halves(), enabled=False
     ),
     "trainer-mismatch": lambda: trainer({**AUTO, "gradient_accumulation_steps": 2}),
+    "trainer-mismatch by assignment": trainer_with_assigned_batch,
     "clipping-ignored": lambda: trainer({**ZERO, "train_batch_size": "auto"}, max_grad_norm=0.3),
     "config-syntax": lambda: trainer(in_a_file('{"zero_optimization": {},}')),
     "unknown-key": lambda: DeepSpeedPlugin(hf_ds_config={"zero_optimization": {"stge": 2}}),

@@ -1,39 +1,37 @@
-"""Judges a config inside a worker, at each point where more of it is settled."""
+"""Checks a config inside a worker, at each point where more of it becomes certain."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import os
 import re
 import sys
+from collections.abc import Mapping
 from typing import Any
 
-from trainguard.api import Setting, Settings, Unknown
-from trainguard.live import Call, must_agree
-from trainguard_deepspeed.config import BATCH_KEYS, Config
-from trainguard_deepspeed.guards.facts import config_from, judge, worker_launch
+from trainguard.api import (
+    InputError,
+    Launch,
+    NotKnown,
+    Phase,
+    Setting,
+    Settings,
+    Unknown,
+    is_secret_name,
+)
+from trainguard.live import Call, enforce, live_launch, must_agree, own_command
+from trainguard_deepspeed.config import BATCH_KEYS, CONFIG
+from trainguard_deepspeed.phases import CONFIG_COMPLETE, CONFIG_LOADED, CONFIG_PARSED, LOAD_FAILED
 from trainguard_deepspeed.readers import auto_values
+from trainguard_deepspeed.readers.loading import load
 from trainguard_deepspeed.readers.locate import under_trainer
-from trainguard_deepspeed.rules.judging import is_secret
+from trainguard_deepspeed.readers.script_overrides import forget_later_changes
+from trainguard_deepspeed.readers.section import publish
+from trainguard_deepspeed.sections import DEEPSPEED
+from trainguard_deepspeed.usage import USAGE, Consumer, Usage
 
-# What holds of a config however the program goes on to complete it.
-_SETTLED_EARLY = (
-    "deepspeed-removed-key",
-    "deepspeed-unknown-key",
-    "deepspeed-deprecated-key",
-    "deepspeed-duplicate-key",
-    "deepspeed-invalid-value",
-    "deepspeed-loss-scale",
-)
-_DECIDED_BY_THE_PARSER = (
-    *_SETTLED_EARLY,
-    "deepspeed-config-twice",
-    "deepspeed-batch-invalid",
-    "deepspeed-batch-mismatch",
-    "deepspeed-fp16-and-bf16",
-    "deepspeed-master-weights",
-)
-# What belongs to a host, and what only logs.
+# Settings that belong to one host, or that only affect logging.
 _MAY_DIFFER = (
     r"path$|dir$|file$|name$|cores|^(aio|nebula)\."
     r"|^(tensorboard|wandb|csv_monitor|comet|flops_profiler|comms_logger)\."
@@ -41,40 +39,57 @@ _MAY_DIFFER = (
 )
 
 
+def _launch_with(given: Any, consumer: Consumer, name: str = "config") -> Launch | None:
+    """Return this worker's launch with a copy of the config, or None if it cannot be loaded."""
+    if not isinstance(given, Mapping | str | os.PathLike):
+        return None
+    launch = live_launch()
+    launch.program = own_command(sys.argv or [""])
+    reference = Setting(name, given if isinstance(given, Mapping) else os.fspath(given))
+    try:
+        load(launch, reference, consumer)
+    except (NotKnown, InputError):
+        enforce(launch, phase=LOAD_FAILED)
+        return None
+    return launch
+
+
+def _check(launch: Launch, phase: Phase) -> None:
+    publish(launch)
+    enforce(launch, phase=phase)
+
+
 def before_initialize(call: Call) -> None:
-    arguments = call.get("args")
-    places = (
-        call.get("config"),
-        call.get("config_params"),
-        getattr(arguments, "deepspeed_config", None),
-        getattr(arguments, "deepscale_config", None),
-    )
-    given = next((each for each in places if each is not None), None)
-    config = config_from(worker_launch(), given, "deepspeed", "the config")
-    if config is None:
+    direct = [call.get("config"), call.get("config_params")]
+    flags = [
+        getattr(call.get("args"), f"{each}_config", None) for each in ("deepspeed", "deepscale")
+    ]
+    given = next((each for each in direct + flags if each is not None), None)
+    launch = _launch_with(given, "deepspeed")
+    if launch is None:
         return
-    if any(each is not None for each in places[:2]) and places[2] is not None:
-        config.named_twice = Setting("--deepspeed_config", places[2])
-    pipeline = sys.modules["deepspeed"].PipelineModule
-    model = call.get("model")
-    _count_replicas(config, model.mpu() if isinstance(model, pipeline) else call.get("mpu"))
-    config.may_split = config.may_split or bool(call.get("mesh_param"))
+    config, usage, model = launch[CONFIG], launch[USAGE], call.get("model")
+    if any(each is not None for each in direct) and flags[0] is not None:
+        usage.named_twice = Setting("--deepspeed_config", flags[0])
+    usage.is_pipeline = isinstance(model, sys.modules["deepspeed"].PipelineModule)
+    _count_replicas(usage, model.mpu() if usage.is_pipeline else call.get("mpu"))
+    usage.may_split = usage.may_split or bool(call.get("mesh_param"))
     if "elasticity" in config.entries:
-        config.partitioned = any(hasattr(each, "ds_id") for each in model.parameters())
-    config.has_optimizer = call.get("optimizer") is not None
+        usage.partitioned = any(hasattr(each, "ds_id") for each in model.parameters())
+    usage.has_optimizer = call.get("optimizer") is not None
     for block, argument in (("optimizer", "optimizer"), ("scheduler", "lr_scheduler")):
         if call.get(argument) is not None:
-            config.overridden.add(block)
-    # TRL and its kin wrap a frozen model with a half-filled copy of the training config.
-    frozen = call.get("model_parameters") is None and not config.has_optimizer
+            usage.overridden.add(block)
+    # TRL and similar tools wrap a frozen model with a half-filled copy of the training config.
+    frozen = call.get("model_parameters") is None and not usage.has_optimizer
     if frozen and "optimizer" not in config.entries:
-        config.overridden.add("scheduler")
-    judge(config, _DECIDED_BY_THE_PARSER if frozen and "accelerate" in sys.modules else None)
-    # Ranks that differ may hang in `initialize`, but it may also be what makes the process group.
+        usage.overridden.add("scheduler")
+    _check(launch, CONFIG_PARSED if frozen and "accelerate" in sys.modules else CONFIG_COMPLETE)
+    # Ranks that differ may hang in `initialize`. But that call may also create the process group.
     if sys.modules["torch.distributed"].is_initialized():
-        _compare_ranks(config)
+        _compare_ranks(launch)
     else:
-        call.state = config
+        call.state = launch
 
 
 def after_initialize(call: Call) -> None:
@@ -82,51 +97,47 @@ def after_initialize(call: Call) -> None:
         _compare_ranks(call.state)
 
 
-def _compare_ranks(config: Config) -> None:
-    # Not the derived batch sizes, which are known only where the group was there in time.
+def _compare_ranks(launch: Launch) -> None:
+    # Derived batch sizes are left out: a rank knows them only if its process group existed in time.
     shared = {
         path: setting.raw
-        for path, setting in config.launch.sections["deepspeed"].entries.items()
+        for path, setting in launch[DEEPSPEED].entries.items()
         if setting.known and (setting.given or path not in BATCH_KEYS)
-        if not is_secret(path) and not re.search(_MAY_DIFFER, path)
+        if not is_secret_name(path) and not re.search(_MAY_DIFFER, path)
     }
     must_agree("deepspeed", shared)
 
 
-def _count_replicas(config: Config, mpu: Any) -> None:
+def _count_replicas(usage: Usage, mpu: Any) -> None:
     if hasattr(mpu, "get_data_parallel_world_size"):
         size: Any = Unknown("the model-parallel groups are not built yet")
         with contextlib.suppress(RuntimeError, AssertionError, AttributeError, ValueError):
             size = mpu.get_data_parallel_world_size()
-        config.replicas = Setting("data-parallel size", size, given=False)
+        usage.replicas = Setting("data-parallel size", size, given=False)
     elif mpu is not None:
-        config.may_split = True
+        usage.may_split = True
 
 
 def before_zero_init(call: Call) -> None:
-    given = call.get("config") or call.get("config_dict_or_path")
-    config = config_from(worker_launch(), given, "deepspeed", "the config")
-    if config is None:
-        return
-    _count_replicas(config, call.get("mpu"))
-    if not sys.modules["deepspeed.comm"].is_initialized():
-        config.may_split = True  # DeepSpeed then counts one rank
-    judge(config, _DECIDED_BY_THE_PARSER)
+    if launch := _launch_with(call.get("config") or call.get("config_dict_or_path"), "deepspeed"):
+        _count_replicas(launch[USAGE], call.get("mpu"))
+        if not sys.modules["deepspeed.comm"].is_initialized():
+            launch[USAGE].may_split = True  # DeepSpeed then counts one rank
+        _check(launch, CONFIG_PARSED)
 
 
 def before_trainer_fills(call: Call) -> None:
     if call.get("auto_find_batch_size"):
         return
-    arguments, held = call.get("args"), call.get("self").config
-    launch = worker_launch()
-    world = Setting("world size", arguments.world_size, given=False)
-    launch.topology = launch.topology._replace(world_size=world)
-    # The file has line numbers and duplicate keys to offer, and was read a moment ago.
-    named = arguments.deepspeed if isinstance(arguments.deepspeed, str) else held
-    config = config_from(launch, named, "trainer", "--deepspeed")
-    if config is not None:
-        under_trainer(config, _trainer_settings(arguments), flags_first=True)
-        judge(config)
+    arguments = call.get("args")
+    # A file gives line numbers and duplicate keys, and the Trainer read it only a moment ago.
+    given = arguments.deepspeed if isinstance(arguments.deepspeed, str) else call.get("self").config
+    if launch := _launch_with(given, "trainer", "--deepspeed"):
+        world = launch[USAGE].replicas = Setting("world size", arguments.world_size, given=False)
+        launch.topology = launch.topology._replace(world_size=world)
+        under_trainer(launch, _trainer_settings(arguments), flags_first=True)
+        forget_later_changes(launch)
+        _check(launch, CONFIG_COMPLETE)
 
 
 def _trainer_settings(arguments: Any) -> Settings:
@@ -134,23 +145,20 @@ def _trainer_settings(arguments: Any) -> Settings:
     for field in dataclasses.fields(arguments):
         if field.name in auto_values.TRAINER_ARGUMENTS:
             raw = getattr(arguments, field.name)
-            given = raw != field.default
-            settings[field.name] = Setting(
-                f"--{field.name}", getattr(raw, "value", raw), given=given
-            )
+            value, given = getattr(raw, "value", raw), raw != field.default
+            settings[field.name] = Setting(f"--{field.name}", value, given=given)
     return settings
 
 
 def after_plugin(call: Call) -> None:
     plugin = call.get("self")
-    if hasattr(plugin.hf_ds_config, "mismatches"):  # the Trainer's, which has been judged
+    if hasattr(plugin.hf_ds_config, "mismatches"):  # the Trainer's config is already checked
         return
-    config = config_from(worker_launch(), plugin.deepspeed_config, "accelerate", "the config")
-    if config is not None:
-        auto_values.leave_to_the_job(config)
-        judge(config, _SETTLED_EARLY)
+    if launch := _launch_with(plugin.deepspeed_config, "accelerate"):
+        auto_values.leave_to_the_job(launch[CONFIG])
+        _check(launch, CONFIG_LOADED)
 
 
 def failed_to_load(call: Call) -> None:
-    """Accelerate and the Trainer could not read a config; the readers can say why."""
-    config_from(worker_launch(), call.get("config_file_or_dict"), "accelerate", "the config")
+    """Accelerate or the Trainer could not read a config. Loading it again reports the cause."""
+    _launch_with(call.get("config_file_or_dict"), "accelerate")

@@ -7,18 +7,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trainguard.api import Launch, NotKnown, Setting, Settings, Unknown, derive
+from trainguard_accelerate.sections import ACCELERATE
 from trainguard_deepspeed.coercion import to_float, to_int
 from trainguard_deepspeed.config import (
     ACCUMULATION,
     BATCH,
+    CONFIG,
     FILLED_LATER,
     GATHER,
     MICRO,
     STAGE,
     Block,
     Config,
-    Mismatch,
+    ConfigValue,
 )
+from trainguard_deepspeed.usage import USAGE, Mismatch
 
 _OFFLOAD = "zero_optimization.offload_"
 
@@ -58,7 +61,7 @@ TRAINER_ARGUMENTS = {
     *("fp16", "fp16_full_eval", "bf16", "bf16_full_eval", "lr_scheduler_type", "optim"),
     *("do_train", "do_eval", "do_predict"),
 }
-# What either one fills from the model, or Accelerate from the program's own objects.
+# The keys that are filled from the model, the data loader or the optimizer while the job runs.
 _FROM_THE_PROGRAM = (
     *TRAINER_FIELDS,
     BATCH,
@@ -73,55 +76,49 @@ _ONLY_THE_TRAINER = ("optimizer.params.betas", "optimizer.params.eps")
 
 
 def accelerate_option(launch: Launch, name: str) -> Setting[Any] | None:
-    """An option as the workers get it: from `accelerate launch`, or else the environment."""
-    launcher = launch.sections.get("accelerate")
-    if launcher is not None:
-        option = launcher.setting(name)
-        if option.raw is not None:
-            return option
+    """Return an option as the workers get it: from `accelerate launch`, or from a variable."""
+    if ACCELERATE in launch and (option := launch[ACCELERATE].setting(name)).raw is not None:
+        return option
     general = name in ("mixed_precision", "gradient_accumulation_steps", "gradient_clipping")
     variable = f"ACCELERATE_{'' if general else 'DEEPSPEED_'}{name.upper()}"
     return launch.env.entries.get(variable)
 
 
-def is_auto(config: Config, path: str) -> bool:
-    return path in config.entries and config.entries[path].raw == "auto"
-
-
 def _fill(config: Config, path: str, raw: Any, source: Setting[Any] | None = None) -> None:
-    if is_auto(config, path):
-        given = source is not None and source.given
-        origin = source.origin if source and given else config.entries[path].origin
-        config.entries[path] = Setting(path, raw, origin, given=given)
-        if source and given:
-            config.sources[path] = source
+    if not config.is_auto(path):
+        return
+    if source and source.given:
+        config.entries[path] = ConfigValue(path, raw, source.origin, source=source)
+    else:
+        config.entries[path] = ConfigValue(path, raw, config.entries[path].origin, given=False)
 
 
 def _add(config: Config, path: str, raw: Any) -> None:
-    config.entries.setdefault(path, Setting(path, raw, config.origin, given=False))
+    config.entries.setdefault(path, ConfigValue(path, raw, config.origin, given=False))
 
 
 def leave_to_the_job(config: Config, paths: tuple[str, ...] | None = None) -> None:
-    """Take these "auto" values, or all of them, to be filled in validly later."""
+    """Assume that the running job fills in these "auto" values, or by default all of them."""
     for path in paths or tuple(config.entries):
         _fill(config, path, FILLED_LATER)
 
 
 def generated_config() -> dict[str, Any]:
-    """The config that Accelerate makes where it is given no file."""
+    """Return the config that Accelerate makes if it is given no file."""
     offload = {"device": "auto", "nvme_path": "auto"}
     zero = {"offload_optimizer": offload, "offload_param": offload, GATHER.split(".")[1]: "auto"}
     keys = dict.fromkeys((BATCH, MICRO, ACCUMULATION, "gradient_clipping"), "auto")
     return {**keys, "zero_optimization": {"stage": "auto", **zero}}
 
 
-def fill_from_accelerate(config: Config, precision: Setting[Any] | None) -> None:
-    """What DeepSpeedPlugin does, under the Trainer too."""
-    config.mixed_precision = precision
+def fill_from_accelerate(launch: Launch, precision: Setting[Any] | None) -> None:
+    """Do what DeepSpeedPlugin does. The Trainer uses that class too."""
+    config = launch[CONFIG]
+    launch[USAGE].mixed_precision = precision
     _add(config, ACCUMULATION, 1)
-    config.entries.pop("steps_per_print", None)  # it is overwritten
+    config.entries.pop("steps_per_print", None)  # Accelerate overwrites it
     for name, (path, convert, default) in ACCELERATE_OPTIONS.items():
-        option = accelerate_option(config.launch, name)
+        option = accelerate_option(launch, name)
         raw = option.convert(convert).raw if option else None
         _fill(config, path, default if raw is None else raw, None if raw is None else option)
     mode = (precision or Setting("mixed_precision", "no")).convert(_lower)
@@ -133,23 +130,24 @@ def fill_from_accelerate(config: Config, precision: Setting[Any] | None) -> None
 
 
 def fill_from_the_program(config: Config, *, may_be_trainer: bool) -> None:
-    """What `Accelerator.prepare` fills in."""
+    """Mark the keys that `Accelerator.prepare` fills in."""
     skipped = [] if may_be_trainer else [*_ONLY_THE_TRAINER]
     if not may_be_trainer and MICRO not in config.entries:
-        skipped.append(BATCH)  # it is worked out from that key
+        skipped.append(BATCH)  # Accelerate computes it from the micro batch
     paths = (*_FROM_THE_PROGRAM, *_ONLY_THE_TRAINER)
     leave_to_the_job(config, tuple(path for path in paths if path not in skipped))
 
 
 def trainer_precision(launch: Launch, trainer: Settings) -> Setting[Any] | None:
     flags = {name: trainer.setting(name, False) for name in ("fp16", "bf16")}
-    asked = [flag.holding(name) for name, flag in flags.items() if flag.raw is True]
+    asked = [flag.holding(name) for name, flag in flags.items() if flag.is_known_true()]
     unknown = [flag for flag in flags.values() if not flag.known]
     return next(iter(asked + unknown), None) or accelerate_option(launch, "mixed_precision")
 
 
-def fill_from_trainer(config: Config, trainer: Settings) -> None:
-    """Fill each "auto" from the Trainer's arguments, and note each fixed value that differs."""
+def fill_from_trainer(launch: Launch, trainer: Settings) -> None:
+    """Fill each "auto" from the Trainer's arguments, and record the fixed values that differ."""
+    config = launch[CONFIG]
 
     def match(path: str, compute: Callable[..., Any], *fields: str) -> None:
         present = config.entries.get(path)
@@ -161,22 +159,23 @@ def fill_from_trainer(config: Config, trainer: Settings) -> None:
             _fill(config, path, expected.raw, next((f for f in flags if f.given), None))
         elif not (present.known and expected.known):
             unknown = present.unknown or expected.unknown
-            config.launch.unread += [unknown] if unknown and unknown is not FILLED_LATER else []
+            if unknown and unknown is not FILLED_LATER:
+                launch.unread.append(unknown)
         elif expected.raw is not None and present.raw != expected.raw:
-            config.mismatches.append(Mismatch(present, expected.raw, flags))
+            launch[USAGE].mismatches.append(Mismatch(present, expected.raw, flags))
 
-    world = config.launch.topology.world_size
+    world = launch.topology.world_size
     for path, field in TRAINER_FIELDS.items():
         match(path, lambda value: value, field)
     sizes = TRAINER_FIELDS[MICRO], TRAINER_FIELDS[ACCUMULATION]
     match(BATCH, lambda micro, steps: _batch(micro, steps, world), *sizes)
     match("optimizer.params.betas", lambda *betas: list(betas), "adam_beta1", "adam_beta2")
     for name in ("fp16", "bf16"):
-        fields = [name] if trainer.setting(name).raw is True else [name, f"{name}_full_eval"]
+        fields = [name] if trainer.setting(name).is_known_true() else [name, f"{name}_full_eval"]
         match(f"{name}.enabled", lambda *flags: any(flags), *fields)
     match("scheduler.params.total_num_steps", _total_steps, "max_steps")
     warmup = "warmup_steps", "warmup_ratio", "max_steps"
-    match("scheduler.params.warmup_num_steps", lambda *a: _warmup(config.launch, *a), *warmup)
+    match("scheduler.params.warmup_num_steps", lambda *a: _warmup(launch, *a), *warmup)
 
 
 def _batch(micro: Any, steps: Any, world: Setting[int]) -> int:

@@ -11,6 +11,7 @@ from trainguard.api import (
     Document,
     Finding,
     NotKnown,
+    Rule,
     Setting,
     Unknown,
     either,
@@ -19,16 +20,17 @@ from trainguard.api import (
     hole,
     shown,
 )
+from trainguard_deepspeed.diagnostics import HOSTFILE_INVALID, RESOURCE_FILTER
 
-# Each host's GPU ids. None where it is not known how many GPUs the host has.
+# The GPU numbers of each host, or None if it is not known how many GPUs the host has.
 Slots = dict[str, Sequence[int] | None]
 MAX_SLOTS = 2**16
 
 
 class Refusal(Exception):
-    """The launcher raises."""
+    """The launcher raises an exception at this point."""
 
-    def __init__(self, rule: str, finding: Finding) -> None:
+    def __init__(self, rule: Rule, finding: Finding) -> None:
         super().__init__(finding.message)
         self.rule = rule
         self.finding = finding
@@ -41,7 +43,7 @@ def first_slots(count: int) -> range:
 
 
 def lines_of(document: Document) -> list[str]:
-    """As `readlines` splits them, less their ends."""
+    """Split the text as `readlines` does, and remove the line ends."""
     return [line.removesuffix("\n") for line in io.StringIO(document.text, newline=None)]
 
 
@@ -50,11 +52,11 @@ def is_utf8(text: str) -> bool:
 
 
 def _name_unknown_hosts(document: Document, nodes: object) -> list[str]:
-    """The lines. A script may list its job's nodes, whose names are not known but are distinct."""
+    """Return the lines. A script may list its job's nodes, whose names are unknown but differ."""
     lines = [line.strip() for line in lines_of(document)]
     if not has_hole(document.text):
         return lines
-    # An unknown word on its own may hold whole lines, unless the list starts with this host's name.
+    # A lone unknown word may hold whole lines, unless the list starts with this host's name.
     names_only = lines[0] == hole("hostname")
     for index, line in enumerate(lines):
         host, _, rest = line.partition(" ")
@@ -65,13 +67,13 @@ def _name_unknown_hosts(document: Document, nodes: object) -> list[str]:
 
 
 def parse_hostfile(
-    document: Document, flag: Setting[Any], nodes: object, *, reached: bool
+    document: Document, flag: Setting[Any], nodes: object, *, uses_ssh: bool
 ) -> Slots:
-    """`nodes` counts the job's, if known. `reached`: the first host is reached by its name."""
+    """`nodes` is the job's node count. `uses_ssh` says that the launcher logs in to a host."""
 
     def refuse(cause: str, fix: str, line: int, raised: str = "ValueError") -> Refusal:
         message = f"The hostfile ({flag}) {cause}, so the launcher raises a {raised}."
-        return Refusal("deepspeed-hostfile-invalid", error(message, fix, document.at(line)))
+        return Refusal(HOSTFILE_INVALID, error(message, fix, document.at(line)))
 
     pool: Slots = {}
     for number, line in enumerate(_name_unknown_hosts(document, nodes), 1):
@@ -80,58 +82,56 @@ def parse_hostfile(
         if not line or line.startswith("#"):
             continue
         entry = re.match(r"(\S+)\s+slots=(\d{1,18})", line)
-        if line.startswith("\ufeff") and (reached or not entry):
-            cause = "starts with a byte-order mark, which is read as part of a host's name"
+        if line.startswith("\ufeff") and (uses_ssh or not entry):
+            cause = "starts with a byte-order mark, which becomes part of the first host's name"
             raised = "RuntimeError" if entry else "ValueError"
             raise refuse(cause, "Save it without the mark.", number, raised)
         if not entry:
             fix = f"Write each line as `HOST slots=N`, as in `{line.split()[0][:40]} slots=8`."
-            raise refuse(f"has a line without slots=N, {shown(line)[:60]!r}", fix, number)
+            raise refuse(f"has the line {shown(line)[:60]!r} without slots=N", fix, number)
         if entry[1] in pool:
             raise refuse(f"lists {entry[1]} twice", "List each host once.", number)
         pool[entry[1]] = first_slots(int(entry[2]))
     if not pool:
-        raise refuse("is empty: it lists no host", "Add a line `HOST slots=N` for each host.", 1)
+        raise refuse("is empty or has only comments", "Add a line `HOST slots=N` for each host.", 1)
     return pool
 
 
 def _refuse_filter(flag: Setting[Any], cause: str, fix: str) -> Refusal:
-    return Refusal("deepspeed-resource-filter", error(f"{flag} {cause}.", fix, flag))
+    message = f"{flag} {cause}, so the deepspeed launcher raises a ValueError."
+    return Refusal(RESOURCE_FILTER, error(message, fix, flag))
 
 
 def parse_filter(flag: Setting[Any], text: str) -> dict[str, list[int]]:
-    """`host:0,2@other`. A host that is named alone has an empty list."""
+    """Parse `host:0,2@other`. A host without GPU numbers gets an empty list."""
     chosen: dict[str, set[int]] = {}
     for part in text.split("@"):
         host, colon, slots = part.partition(":")
         try:
             chosen.setdefault(host, set()).update(map(int, slots.split(",")) if colon else ())
         except ValueError:
-            cause = "is not a list of GPU numbers, so the deepspeed launcher raises a ValueError"
-            fix = "List each GPU by number, as in 0,1,2,3: ranges and UUIDs are not taken."
-            raise _refuse_filter(flag, cause, fix) from None
+            fix = "List each GPU by number, as in 0,1,2,3. Ranges and UUIDs do not work."
+            raise _refuse_filter(flag, "is not a list of GPU numbers", fix) from None
     return {host: sorted(slots) for host, slots in chosen.items()}
 
 
 def apply_filter(
     pool: Slots, flag: Setting[Any], named: dict[str, list[int]], *, keep: bool, checked: bool
 ) -> Slots:
-    """`checked`: the release holds an included host to the slots that it really has."""
+    """`checked` says that the release compares included GPUs with the host's real slots."""
     if unnamed := next(filter(has_hole, pool), None):
         raise NotKnown(Unknown.within(unnamed))
     for host, slots in named.items():
         if host not in pool:
-            cause = f"names the host {host!r}, which is not in the hostfile: ValueError"
-            fix = f"Use {either(list(pool)[:4])}" + ("." if pool.keys() != {"localhost"} else
-                ", the only host without a --hostfile.")  # fmt: skip
+            cause = f"names the host {host!r}, which is not in the hostfile"
+            fix = f"Use {either(list(pool)[:4])}."
+            if pool.keys() == {"localhost"}:
+                fix = "Use localhost, which is the only host if there is no --hostfile."
             raise _refuse_filter(flag, cause, fix)
         have = pool[host]
         beyond = [] if have is None else [slot for slot in slots if slot not in have]
         if have is not None and beyond and (checked or not keep):
-            cause = (
-                f"names GPU {beyond[0]} on {host}, which has {len(have)} slots, "
-                'so the launcher raises a ValueError ("No slot")'
-            )
+            cause = f"names GPU {beyond[0]} on {host}, which has only {len(have)} slots"
             raise _refuse_filter(flag, cause, f"Use GPU numbers below {len(have)}.")
     active: Slots = {}
     for host, have in pool.items():

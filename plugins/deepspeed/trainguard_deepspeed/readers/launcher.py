@@ -8,124 +8,84 @@ from typing import Any
 
 from trainguard.api import (
     Command,
-    Flag,
+    FlagProblem,
+    FlagTable,
     Launch,
-    NotKnown,
-    ParsedFlags,
     Setting,
     Settings,
     Unknown,
     Word,
-    either,
     error,
-    nearest_name,
-    parse_flags,
+    warning,
 )
 from trainguard.launchers import build_topology
 from trainguard.topology import Node, Rendezvous, Topology
-from trainguard_deepspeed.readers.backends import spreads
-from trainguard_deepspeed.readers.resources import Selection
-from trainguard_deepspeed.releases import Facts, Release, possible_releases, table
+from trainguard_deepspeed.diagnostics import LAUNCHER_FLAG, TOO_FEW_HOSTS
+from trainguard_deepspeed.readers.resources import SELECTION, Selection, select
+from trainguard_deepspeed.releases import RELEASES
 from trainguard_deepspeed.sections import DEEPSPEED_LAUNCHER, LauncherFlags
 
-LAUNCHER = "deepspeed.launcher"
-_ASSUME = "--assume deepspeed==VERSION"
+_flag_table = functools.cache(FlagTable)
 
 
 def read_launcher(command: Command, words: tuple[Word, ...], launch: Launch) -> None:
     """`words` are the launcher's arguments."""
-    try:
-        releases = possible_releases(launch)
-    except NotKnown as stop:
-        launch.unread.append(stop.unknown)
-        releases = ()
-    facts, flags = _flags(releases[0] if len(releases) == 1 else None)
-    parsed = parse_flags(words, flags, abbreviations=True, stop_at_positional=True)
-    options, rest = parsed.settings, parsed.rest
-    if parsed.unrecognized or parsed.malformed:
-        options.gap = options.gap or Unknown("the deepspeed launcher is given a flag that it lacks")
-        # The value of an unknown flag is not the script.
+    release = RELEASES.of(launch)
+    table = _flag_table(release)
+    given, problems, rest = table.parse(words, abbreviations=True, stop_at_positional=True)
+    flags = LauncherFlags(given.entries, given.origin, given.gap)
+    if release.untested:
+        launch.unread.append(release.not_exact)
+    if any(problem.kind != "invalid-value" for problem in problems):
+        flags.gap = flags.gap or Unknown("the deepspeed launcher gets a flag that it cannot read")
+        # The word after an unknown flag may be its value, and not the program.
         rest = tuple(itertools.dropwhile(lambda word: not word.text.endswith(".py"), rest))
-    if releases:
-        _check_spelling(launch, parsed, flags, releases)
-    _convert(launch, options, facts)
+    for problem in problems:
+        if problem.kind == "invalid-value" or not release.untested:
+            _report_flag(launch, table, problem)
     launch.launcher = "deepspeed"
-    launch[DEEPSPEED_LAUNCHER] = LauncherFlags(options.entries, options.origin, options.gap)
-    # The launcher sets this variable anew for its ranks.
+    launch[DEEPSPEED_LAUNCHER] = flags
+    # The launcher gives its ranks a new value of this variable.
     launch.env = Settings(command.env.entries, command.env.origin, command.env.gap)
     launch.env.entries.pop("CUDA_VISIBLE_DEVICES", None)
     launch.program = command._replace(words=rest, env=launch.env) if rest else None
-    selection = launch.private["deepspeed.selection"] = select(command, launch, options)
+    selection = launch[SELECTION] = select(command, launch, flags)
     for rule, finding in selection.found:
-        launch.notice(rule, finding)
+        launch.report(rule, finding)
     if selection.unknown:
         launch.unread.append(selection.unknown)
+    _report_idle_nodes(launch, selection)
     launch.topology = _topology(command, launch, selection)
 
 
-@functools.cache
-def _flags(release: Release | None) -> tuple[dict[str, Facts], dict[str, Flag]]:
-    entries = release.entries if release else table().ever()
-    spelt = {name: facts for name, facts in entries.items() if name.startswith("-")}
-    flags = {name: Flag(facts["key"], facts["nargs"]) for name, facts in spelt.items()}
-    return {facts["key"]: facts for facts in spelt.values()}, {**flags, "--help": Flag("help", 0)}
+def _report_flag(launch: Launch, table: FlagTable, problem: FlagProblem) -> None:
+    message, fix = table.explain(problem)
+    if problem.kind == "unknown" and not table.nearest(problem.name):
+        fix = f"If {problem.name} belongs to the program, put it after the program."
+    message += " The deepspeed launcher exits before it starts any rank."
+    launch.report(LAUNCHER_FLAG, error(message, fix, problem.origin))
 
 
-def _check_spelling(
-    launch: Launch, parsed: ParsedFlags, flags: dict[str, Flag], releases: tuple[Release, ...]
-) -> None:
-    def refuse(word: Word, cause: str, fix: str) -> None:
-        message = f"The deepspeed launcher exits, since {word.text.partition('=')[0]} {cause}."
-        launch.notice("deepspeed-launcher-flag", error(message, fix, word.origin))
-
-    for word, cause in parsed.malformed:
-        refuse(word, cause, "Write the flag in full, with its value.")
-    for word in parsed.unrecognized:
-        name, version = word.text.partition("=")[0], releases[-1].version
-        if removed := table().removed_in(name, version):
-            refuse(word, f"was removed in DeepSpeed {removed}", "Remove it.")
-        elif added := table().added_in(name, version):
-            refuse(word, f"needs DeepSpeed {added}", "Remove it, or upgrade.")
-        else:
-            near = nearest_name(name, flags, cutoff=0.8)
-            fix = f"Write {near}." if near else "If it is the script's, put it after the script."
-            refuse(word, "is not one of its flags", fix)
-
-
-def _convert(launch: Launch, options: Settings, facts: dict[str, Facts]) -> None:
-    for key in list(options):
-        flag, choices = options[key], facts.get(key, {}).get("choices")
-        if facts.get(key, {}).get("type") == "int":
-            options[key] = flag.convert(int)
-        if flag.known and (not options[key].known or (choices and flag.raw not in choices)):
-            wanted = either(choices) if choices else "a whole number"
-            message = f"The deepspeed launcher exits, since {flag} is not {wanted}."
-            launch.notice("deepspeed-launcher-flag", error(message, f"Give {wanted}.", flag))
-
-
-def select(command: Command, launch: Launch, options: Settings) -> Selection:
-    """Where the release is not known, only what old and new launchers agree on counts."""
-    try:
-        kinds = {release.since("0.19.7") for release in possible_releases(launch)}
-    except NotKnown:
-        kinds = {False, True}
-    first, *others = [Selection(command, options, modern=modern) for modern in sorted(kinds)]
-    first.found = [each for each in first.found if all(each in other.found for other in others)]
-    if any(other.slots != first.slots for other in others):
-        first.slots = None
-        first.unknown = Unknown("what the launcher selects depends on its release", _ASSUME)
-    return first
-
-
-def spreading(launch: Launch) -> Selection | None:
-    """The launcher's selection, if a multi-node backend starts its ranks."""
-    selection: Selection = launch.private["deepspeed.selection"]
-    return selection if selection.slots and spreads(selection.flags, selection.slots) else None
+def _report_idle_nodes(launch: Launch, selection: Selection) -> None:
+    placement = selection.command.placement
+    if not (selection.has_hostfile and selection.slots and placement.batch):
+        return
+    nodes, hosts = placement.allocated_nodes, len(selection.slots)
+    limited = any(key in selection.flags for key in ("num_nodes", "include", "exclude"))
+    # An earlier command may have rewritten the hostfile.
+    certain = not (limited or placement.accompanied or selection.command.files.doubt)
+    if certain and nodes.known and hosts < nodes.value:
+        message = (
+            f"The job asks for {nodes}, but the hostfile lists only {hosts} of them. "
+            "The other nodes stay idle."
+        )
+        fix = "List every node in the hostfile."
+        launch.report(TOO_FEW_HOSTS, warning(message, fix, selection.flags.origin))
 
 
 def _topology(command: Command, launch: Launch, selection: Selection) -> Topology:
     placement, options, slots = command.placement, selection.flags, selection.slots
-    unknown = selection.unknown or Unknown("the deepspeed launcher does not get to start ranks")
+    unknown = selection.unknown or Unknown("the deepspeed launcher fails before it starts ranks")
     decider = selection.decider or options.entries.get("num_gpus")
     origin = decider.origin if decider else command.origin
     counts = [len(each) for each in (slots or {}).values() if each is not None]
@@ -133,7 +93,11 @@ def _topology(command: Command, launch: Launch, selection: Selection) -> Topolog
     if slots and len(counts) < len(slots):
         ranks = placement.gpus_per_node.unknown or unknown
     elif slots:
-        ranks = counts[0] if len(set(counts)) == 1 else Unknown("the hosts differ in their slots")
+        ranks = (
+            counts[0]
+            if len(set(counts)) == 1
+            else Unknown("the hosts have different numbers of slots")
+        )
     elif selection.unknown and decider and isinstance(decider.raw, int) and decider.raw > 0:
         ranks = decider.raw
     name = decider.name if decider and decider.raw == ranks else "ranks per node"
@@ -153,7 +117,7 @@ def _topology(command: Command, launch: Launch, selection: Selection) -> Topolog
 
 
 def _rendezvous(selection: Selection) -> Rendezvous | None:
-    """Where each node runs a launcher of its own: under --no_ssh, or as the only one."""
+    """Return the rendezvous if each node runs its own launcher: with --no_ssh, or on one node."""
     options, placement = selection.flags, selection.command.placement
     found_by_ssh = Unknown("the launcher asks the first host for its address")
     address = options.setting("master_addr", found_by_ssh, "--master_addr")
@@ -164,7 +128,7 @@ def _rendezvous(selection: Selection) -> Rendezvous | None:
     elif selection.has_hostfile or not selection.slots or "force_multi" in options:
         return None
     elif placement.tasks_per_node.raw == 1 and any(each.known and each.value > 1 for each in nodes):
-        return None  # the missing hostfile is the fault
+        return None  # the missing hostfile is reported instead
     port = options.setting("master_port", 29500, "--master_port")
     static, standalone = Setting("rendezvous", "static"), Setting("standalone", False, given=False)
     return Rendezvous(static, address, port, rank, standalone, needs_port=True)

@@ -1,4 +1,4 @@
-"""The section "deepspeed": the effective config, typed, for the rules of other plugins."""
+"""Builds the section "deepspeed": the effective config with typed values, for other plugins."""
 
 from __future__ import annotations
 
@@ -7,40 +7,40 @@ import functools
 import math
 from typing import Any
 
-from trainguard.api import NotKnown, Setting, Settings, Unknown
+from trainguard.api import Launch, NotKnown, Release, Setting, Settings, Unknown
 from trainguard_deepspeed.coercion import CONVERTERS
 from trainguard_deepspeed.config import (
     ACCUMULATION,
     BATCH,
     BATCH_KEYS,
+    CONFIG,
     MICRO,
     STAGE,
     Block,
-    Config,
-    Entries,
 )
-from trainguard_deepspeed.releases import Release, newest_release, possible_releases
-from trainguard_deepspeed.sections import DeepSpeedSettings
+from trainguard_deepspeed.releases import RELEASES, canonical_key, oldest_and_newest
+from trainguard_deepspeed.sections import DEEPSPEED, DeepSpeedSettings
+from trainguard_deepspeed.usage import USAGE
 
 _BLOCKS_WITH_DEFAULTS = ("zero_optimization.", "fp16.", "bf16.", "gradient_clipping")
 
 
-def publish(config: Config) -> None:
-    launch = config.launch
-    releases: tuple[Release, ...] = ()
-    with contextlib.suppress(NotKnown):
-        releases = possible_releases(launch)
-    release = releases[-1] if releases else newest_release()
-    section = DeepSpeedSettings(_defaults(releases[0], release) if releases else {}, config.origin)
+def publish(launch: Launch) -> None:
+    """Add the section and the summary. From now on, the rules apply to the config."""
+    config, release = launch[CONFIG], RELEASES.of(launch)
+    oldest, newest = oldest_and_newest(release)
+    section = DeepSpeedSettings(
+        {} if release.untested else _defaults(oldest, newest), config.origin
+    )
     for path, setting in config.entries.items():
         if isinstance(setting.raw, Block):
             continue
-        path = release.canonical(path)
+        path = canonical_key(newest, path)
         if unknown := setting.unknown:
             for inner in [key for key in section if key.startswith(path + ".")]:
                 section[inner] = section[inner].holding(unknown)
         if setting.raw != "auto" or path not in section:
-            convert = CONVERTERS.get((release.key(path) or {}).get("type", ""))
+            convert = CONVERTERS.get(newest.entries.get(path, {}).get("type", ""))
             typed = convert(setting.raw) if convert and setting.known else None
             section[path] = setting if typed is None else setting.holding(typed)
     with contextlib.suppress(NotKnown):
@@ -50,15 +50,14 @@ def publish(config: Config) -> None:
             legacy = config.offload(what)
             if legacy and legacy.raw != "nvme":
                 section[f"zero_optimization.offload_{what}.device"] = legacy.holding("cpu")
-    _complete_batch(config, section)
+    _complete_batch(launch, section)
     if section[BATCH].known and isinstance(section[BATCH].raw, int):
         launch.summary.append(f"global batch {section[BATCH].raw}")
-    launch.sections["deepspeed"] = section
-    launch.private["deepspeed"] = config
+    launch[DEEPSPEED] = section
 
 
 @functools.cache
-def _defaults(oldest: Release, newest: Release) -> Entries:
+def _defaults(oldest: Release, newest: Release) -> dict[str, Setting[Any]]:
     return {
         path: Setting(path, facts["default"], given=False)
         for path, facts in newest.entries.items()
@@ -68,12 +67,13 @@ def _defaults(oldest: Release, newest: Release) -> Entries:
     }
 
 
-def _complete_batch(config: Config, section: Settings) -> None:
+def _complete_batch(launch: Launch, section: Settings) -> None:
     """Derive the batch sizes that the config leaves out."""
+    config, usage = launch[CONFIG], launch[USAGE]
     sizes: dict[str, Any] = {key: section[key].raw for key in BATCH_KEYS if key in section}
     if len(sizes) == 1 and "elasticity" not in config.entries:
         sizes.setdefault(ACCUMULATION, 1)
-    replicas = None if config.may_split else config.replicas.raw
+    replicas = None if usage.may_split else usage.replicas.raw
     usable = len(sizes) == 2 and all(
         isinstance(n, int) and n > 0 for n in [*sizes.values(), replicas]
     )

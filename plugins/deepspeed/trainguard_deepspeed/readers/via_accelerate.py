@@ -3,26 +3,25 @@
 from __future__ import annotations
 
 from trainguard.api import Launch, Setting, Settings
-from trainguard_deepspeed.readers.launcher import select
+from trainguard_accelerate.sections import ACCELERATE
+from trainguard_deepspeed.diagnostics import HOSTFILE_MISSING, VISIBLE_DEVICES_IGNORED
+from trainguard_deepspeed.readers.resources import select
 
-# The Accelerate plugin reports a hostfile that is missing, and counts the ranks.
-_LEFT_TO_ACCELERATE = ("deepspeed-hostfile-missing", "deepspeed-visible-devices-ignored")
 
-
-def read_fan_out(launch: Launch) -> None:
-    options = launch.sections.get("accelerate")
-    flags = _launcher_flags(options) if options is not None else None
+def read_multi_node_launch(launch: Launch) -> None:
+    flags = _launcher_flags(launch[ACCELERATE]) if ACCELERATE in launch else None
     if flags is None or launch.program is None:
         return
     selection = select(launch.program, launch, flags)
     for rule, finding in selection.found if selection.has_hostfile else ():
-        if rule not in _LEFT_TO_ACCELERATE:
+        # The Accelerate plugin reports a missing hostfile, and it counts the ranks.
+        if rule not in (HOSTFILE_MISSING, VISIBLE_DEVICES_IGNORED):
             fix = f"{finding.fix} Accelerate runs this job through the deepspeed launcher."
-            launch.notice(rule, finding._replace(fix=fix))
+            launch.report(rule, finding._replace(fix=fix))
 
 
 def _launcher_flags(options: Settings) -> Settings | None:
-    """As `prepare_deepspeed_cmd_env` builds them."""
+    """Build the flags as Accelerate's `prepare_deepspeed_cmd_env` does."""
     machines, processes = options.setting("num_machines"), options.setting("num_processes")
     backend = options.setting("deepspeed_multinode_launcher")
     hostfile = options.setting("deepspeed_hostfile")

@@ -1,4 +1,4 @@
-"""The three batch sizes, against each other and the number of ranks."""
+"""The three batch sizes, compared with each other and with the number of ranks."""
 
 from __future__ import annotations
 
@@ -8,120 +8,147 @@ from typing import Any
 
 from trainguard.api import (
     Finding,
-    NotKnown,
+    Launch,
     Setting,
     either,
     error,
+    listed,
     nearest_multiples,
     note,
     rule,
     warning,
 )
 from trainguard_deepspeed.coercion import is_number
-from trainguard_deepspeed.config import ACCUMULATION, BATCH, BATCH_KEYS, FILLED_LATER, MICRO, Config
-from trainguard_deepspeed.releases import possible_releases
-from trainguard_deepspeed.rules.judging import on_config, spelt
+from trainguard_deepspeed.config import (
+    ACCUMULATION,
+    BATCH,
+    BATCH_KEYS,
+    CONFIG,
+    FILLED_LATER,
+    MICRO,
+    Config,
+)
+from trainguard_deepspeed.phases import ONCE_PARSED
+from trainguard_deepspeed.releases import (
+    RELEASES,
+    oldest_and_newest,
+)
+from trainguard_deepspeed.sections import DEEPSPEED
+from trainguard_deepspeed.usage import USAGE
 
 
 def _sizes(config: Config) -> dict[str, Setting[Any]]:
     if config.value("elasticity.enabled"):
         return {}
-    return {k: s for k in BATCH_KEYS if (s := config.entries.get(k)) and s.raw is not None}
+    return {
+        key: size
+        for key in BATCH_KEYS
+        if (size := config.entries.get(key)) and size.raw is not None
+    }
 
 
 def _is_size(value: Any) -> bool:
     return is_number(value) and 0 < value < 2**63
 
 
-@rule("deepspeed-batch-invalid", "error", needs="deepspeed")
-@on_config
-def batch_invalid(config: Config) -> Iterable[Finding]:
-    """A batch size is missing, quoted, or not above 0.
+@rule("deepspeed-batch-invalid", "error", needs=DEEPSPEED, phases=ONCE_PARSED)
+def batch_invalid(launch: Launch) -> Iterable[Finding]:
+    """A batch size is missing, is in quotes, or is not above 0.
 
-    DeepSpeed needs `train_batch_size` or `train_micro_batch_size_per_gpu`, and compares all three
-    sizes as numbers, so `"8"` raises a `TypeError`.
+    DeepSpeed needs `train_batch_size` or `train_micro_batch_size_per_gpu`. It compares all three
+    batch sizes as numbers, so `"8"` raises a `TypeError`.
     """
+    config, usage = launch[CONFIG], launch[USAGE]
     sizes = _sizes(config)
     for setting in sizes.values():
         if setting.known and setting.raw != "auto" and not _is_size(setting.raw):
             outcome = "an AssertionError" if is_number(setting.raw) else "a TypeError"
-            message = f"{spelt(setting)} is not a number above 0, so DeepSpeed raises {outcome}."
+            message = f"{setting} is not a number above 0, so DeepSpeed raises {outcome}."
             yield error(message, "Write a positive whole number, without quotes.", setting)
     if BATCH not in sizes and MICRO not in sizes and not config.value("elasticity.enabled"):
-        message = f"The config has neither {BATCH} nor {MICRO}, and DeepSpeed asserts on that."
-        value = '"auto"' if config.consumer in ("trainer", "accelerate") else "the batch of one GPU"
-        finding = error if config.consumer else note  # many programs add it themselves
+        message = f"The config has neither {BATCH} nor {MICRO}, so DeepSpeed refuses it."
+        value = '"auto"' if usage.consumer in ("trainer", "accelerate") else "the batch of one GPU"
+        finding = error if usage.consumer else note  # many programs add it themselves
         yield finding(message, f"Set {MICRO} to {value}.", config.origin)
 
 
-@rule("deepspeed-batch-mismatch", "error", needs="deepspeed")
-@on_config
-def batch_mismatch(config: Config) -> Iterable[Finding]:
+@rule("deepspeed-batch-mismatch", "error", needs=DEEPSPEED, phases=ONCE_PARSED)
+def batch_mismatch(launch: Launch) -> Iterable[Finding]:
     """`train_batch_size` is not micro batch x accumulation steps x data-parallel ranks.
 
-    DeepSpeed asserts this in `deepspeed.initialize`, usually after the model has loaded. A size
-    that is left out is derived, and must come out whole. Megatron-DeepSpeed's tensor, pipeline and
-    sequence sizes divide the ranks. Where a program may split them in another way, only a batch
-    that fits no split is reported.
+    `deepspeed.initialize` raises an `AssertionError`, usually after the model has loaded. If one
+    of the sizes is left out, DeepSpeed computes it, and the result must be a whole number.
+
+    With Megatron-DeepSpeed, the ranks are divided by the tensor, pipeline and sequence sizes. If a
+    program may split the ranks in another way, a batch is reported only if it fits no split.
     """
+    config, usage = launch[CONFIG], launch[USAGE]
     sizes = _sizes(config)
     total = sizes.pop(BATCH, None)
     known = [setting for setting in sizes.values() if setting.known]
-    if total is None or any(each.fixed.name in BATCH_KEYS for each in config.mismatches):
+    if total is None or any(each.fixed.name in BATCH_KEYS for each in usage.mismatches):
         return
     if total.raw is FILLED_LATER:
-        return  # it is worked out from the other two
+        return  # the job computes it from the other two
     if not all(_is_size(each.value) for each in (total, *known)):
         return
-    # What one rank takes per step, as far as the config fixes it.
-    share = math.prod(setting.value for setting in known)
+    # The samples of one rank in one step, as far as the config fixes them.
+    per_rank = math.prod(setting.value for setting in known)
     exact = len(known) == 2
 
     def fits(ranks: float) -> bool:
-        step = share * ranks
+        step = per_rank * ranks
         return bool(total.value == step if exact else total.value % step == 0)
 
-    report = warning if config.may_resize else error
+    report = warning if usage.may_resize else error
     factors = [str(setting) for setting in known]
-    if not config.replicas.known:
-        if total.value % share and all(isinstance(each.raw, int) for each in (total, *known)):
-            message = f"{total} is no multiple of {' x '.join(factors)}, so at any world size"
-            fix = f"Set {BATCH} to {either(nearest_multiples(total.value, share))} times the ranks."
-            yield report(f"{message} DeepSpeed raises an AssertionError.", fix, total)
+    if not usage.replicas.known:
+        if total.value % per_rank and all(isinstance(each.raw, int) for each in (total, *known)):
+            message = (
+                f"{total} is not a multiple of {' x '.join(factors)}, "
+                "so DeepSpeed raises an AssertionError for any number of ranks."
+            )
+            nearest = either(nearest_multiples(total.value, per_rank))
+            yield report(message, f"Set {BATCH} to {nearest} times the number of ranks.", total)
             return
-        raise NotKnown(config.replicas.unknown)  # type: ignore[arg-type]
-    candidates = _replica_counts(config)
+        usage.replicas.require()
+    candidates = _replica_counts(launch)
     if any(map(fits, candidates)):
         for setting in sizes.values():
-            _ = setting.value
+            setting.require()
         return
     ranks = candidates[0]
-    step = share * ranks
-    splits = [str(source) for name, source in config.sources.items() if name.startswith("-")]
-    factors.append(f"{ranks:g} data-parallel ranks" + (f" ({', '.join(splits)})" if splits else ""))
-    lacking = [key for key in (MICRO, ACCUMULATION) if key not in sizes]
-    relation = "is not" if exact else "is no multiple of"
-    derived = f", so {' and '.join(lacking)} cannot be derived" if lacking else ""
-    message = f"{total} {relation} {' x '.join(factors)} = {step:g}{derived}: AssertionError."
+    step = per_rank * ranks
+    splits = f" ({listed(usage.parallel_flags)})" if usage.parallel_flags else ""
+    factors.append(f"{ranks:g} data-parallel ranks{splits}")
+    missing = [key for key in (MICRO, ACCUMULATION) if key not in sizes]
+    relation = "is not" if exact else "is not a multiple of"
+    effect = f"cannot compute {listed(missing)}, and raises" if missing else "raises"
+    message = (
+        f"{total} {relation} {' x '.join(factors)} = {step:g}. "
+        f"DeepSpeed {effect} an AssertionError."
+    )
     yield report(message, _fix(config, total, sizes, step, exact), total)
 
 
-def _replica_counts(config: Config) -> list[float]:
-    """The data-parallel sizes that the batch check may use, the likeliest first."""
-    world = config.replicas.value
-    if config.replicas is not config.launch.topology.world_size and not config.may_split:
-        return [world]  # the program's own groups count, whatever the config says
+def _replica_counts(launch: Launch) -> list[float]:
+    """Return the data-parallel sizes that the batch check may use, the most likely one first."""
+    config, usage = launch[CONFIG], launch[USAGE]
+    world = usage.replicas.value
+    if usage.replicas is not launch.topology.world_size and not usage.may_split:
+        return [world]  # the program's own groups override the config
     counts: list[float] = [world]
     sequence, replicas = config.value("sequence_parallel_size"), config.value("data_parallel_size")
     if _is_size(sequence):
-        releases = possible_releases(config.launch)
+        RELEASES.of(launch).require_tested()
+        oldest, newest = oldest_and_newest(RELEASES.of(launch))
         divided = replicas if _is_size(replicas) else world / sequence
-        # From 0.17.0 it counts in a dict, and only from 0.18.6 certainly in a file too.
-        if releases[0].since("0.18.6"):
+        # DeepSpeed reads the size from a dict since 0.17.0, and surely from a file since 0.18.6.
+        if oldest.since("0.18.6"):
             counts = [divided]
-        elif releases[-1].since("0.17.0") or _is_size(replicas):
+        elif newest.since("0.17.0") or _is_size(replicas):
             counts = [divided, world]
-    if config.may_split:
+    if usage.may_split:
         counts += [size for size in range(1, min(world, 2**16)) if world % size == 0]
     return [count for count in counts if count > 0] or [1]
 

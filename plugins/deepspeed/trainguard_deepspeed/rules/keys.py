@@ -7,21 +7,40 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from trainguard.api import Finding, Setting, error, nearest_name, note, rule, warning
-from trainguard_deepspeed.config import Config
-from trainguard_deepspeed.releases import Release, first_release_with, keys_ever, table
-from trainguard_deepspeed.rules.judging import on_config, per_release
+from trainguard.api import (
+    Finding,
+    Launch,
+    Release,
+    Setting,
+    error,
+    nearest_name,
+    note,
+    rule,
+    source_of,
+    warning,
+)
+from trainguard_deepspeed.config import CONFIG, Config
+from trainguard_deepspeed.phases import ELASTIC_CALL, ONCE_COMPLETE, ONCE_LOADED
+from trainguard_deepspeed.releases import (
+    RELEASES,
+    canonical_key,
+    is_strict,
+    key_facts,
+    keys_of_all_releases,
+)
+from trainguard_deepspeed.sections import DEEPSPEED
+from trainguard_deepspeed.usage import USAGE
 
-_WAY_FORWARD = {
+_REPLACEMENTS = {
     "elasticity": (
-        "Delete the block and set train_micro_batch_size_per_gpu and train_batch_size; "
+        "Delete the block and set train_micro_batch_size_per_gpu and train_batch_size. "
         "torchrun can restart a job at another size. Or stay on deepspeed<0.19.8."
     ),
     "amp": "Delete the block, and use fp16, bf16 or torch_autocast.",
     "curriculum_learning": "Move it to data_efficiency.data_sampling.curriculum_learning.",
-    "zero_optimization.mics_shard_size": "Delete it; zero_hpz_partition_size is the nearest.",
+    "zero_optimization.mics_shard_size": "Delete it. zero_hpz_partition_size is similar.",
 }
-# Names from elsewhere that people write for a DeepSpeed key.
+# Names from other tools that people write instead of a DeepSpeed key.
 _MISTAKEN_FOR = {
     "max_grad_norm": "gradient_clipping",
     "clip_grad": "gradient_clipping",
@@ -40,122 +59,127 @@ _MISTAKEN_FOR = {
     "optimizer.betas": "optimizer.params.betas",
     "optimizer.weight_decay": "optimizer.params.weight_decay",
 }
-# Lax blocks whose keys the table lists in full.
+# Blocks that accept any key, and whose real keys are all in the table.
 _LISTED = ("optimizer", "scheduler", "elasticity", "fp16", "bf16", "activation_checkpointing")
 _OFFLOAD_BLOCKS = ("zero_optimization.offload_optimizer", "zero_optimization.offload_param")
 _MISPLACEABLE = ("zero_optimization.", "fp16.", "activation_checkpointing.")
 
 
-@rule("deepspeed-removed-key", "error", needs="deepspeed")
-@per_release
-def removed_key(config: Config, release: Release) -> Iterable[Finding]:
-    """The config holds a key of a feature that this DeepSpeed has removed.
+@rule("deepspeed-removed-key", "error", needs=DEEPSPEED, per_release=RELEASES, phases=ONCE_LOADED)
+def removed_key(launch: Launch) -> Iterable[Finding]:
+    """The config has a key of a feature that this DeepSpeed release has removed.
 
-    The key raises `DeepSpeedConfigError` by its presence, even as `false` or `{"enabled": false}`.
-    0.19.7 removed `nebula`, compression, quantized training, sparse attention and MiCS; 0.19.8
-    removed `elasticity`, `amp`, `sparse_gradients` and others. Delete the key.
+    DeepSpeed raises a `DeepSpeedConfigError` if the key is present, even as `false` or
+    `{"enabled": false}`. 0.19.7 removed `nebula`, compression, quantized training, sparse attention
+    and MiCS. 0.19.8 removed `elasticity`, `amp`, `sparse_gradients` and others. Delete the key.
     """
+    config, release = launch[CONFIG], RELEASES.of(launch)
     for path, setting in config.entries.items():
         if f"removed:{path}" in release.entries and setting.known:
-            since = first_release_with(f"removed:{path}")
+            since = RELEASES.exactly(RELEASES.versions[0]).added_in(f"removed:{path}")
             yield error(
-                f"{path} was removed in DeepSpeed {since}. {release} raises DeepSpeedConfigError "
-                "if the key is present, even when it is switched off.",
-                _WAY_FORWARD.get(path, f"Delete {path}, or stay on deepspeed<{since}."),
+                f"{path} was removed in DeepSpeed {since}. {release} raises a "
+                "DeepSpeedConfigError if the key is present, even when it is switched off.",
+                _REPLACEMENTS.get(path, f"Delete {path}, or stay on deepspeed<{since}."),
                 setting,
             )
 
 
 def _unknown_keys(config: Config, release: Release) -> Iterable[tuple[str, str, Setting[Any]]]:
     for path, setting in config.entries.items():
-        known = path in release.entries or release.key(path) is not None
+        known = path in release.entries or key_facts(release, path) is not None
         if not known and f"removed:{path}" not in release.entries:
             yield path.rpartition(".")[0], path, setting
 
 
-@rule("deepspeed-unknown-key", "error", needs="deepspeed")
-@per_release
-def unknown_key(config: Config, release: Release) -> Iterable[Finding]:
-    """A strict block holds a key that this DeepSpeed does not know.
+@rule("deepspeed-unknown-key", "error", needs=DEEPSPEED, per_release=RELEASES, phases=ONCE_LOADED)
+def unknown_key(launch: Launch) -> Iterable[Finding]:
+    """A block that refuses unknown keys has a key that this DeepSpeed release does not know.
 
-    `zero_optimization`, its offload blocks, the monitors, `compile`, `tensor_parallel` and, from
-    0.17.1, `fp16` and `bf16` raise a `ValidationError` for a misspelt or misplaced key, for one
-    that a later release added, and for both spellings of one key.
+    These blocks are `zero_optimization` and its offload blocks, the monitors, `compile`,
+    `tensor_parallel` and, since 0.17.1, `fp16` and `bf16`. They raise a `ValidationError` for a
+    misspelt or misplaced key, for a key of a later release, and for two spellings of one key.
     """
+    config, release = launch[CONFIG], RELEASES.of(launch)
     for block, path, setting in _unknown_keys(config, release):
-        if not release.is_strict(block) or setting.raw == "auto":
+        if not is_strict(release, block) or setting.raw == "auto":
             continue
         if not setting.known and not isinstance(setting.raw, str):
             continue  # it may be an "auto" that is dropped, or the program may remove it
-        cause, fix = "does not know", f"Delete {setting.name}."
-        if added := table().added_in(path, release.version):
-            cause, fix = f"has only from {added} on", f"Delete it, or upgrade to {added}."
-        elif removed := table().removed_in(path, release.version):
-            cause = f"dropped in {removed}"
+        cause, fix = "is not a key of DeepSpeed", f"Delete {setting.name}."
+        if added := release.added_in(path):
+            cause, fix = f"was added in DeepSpeed {added}", f"Delete it, or upgrade to {added}."
+        elif removed := release.removed_in(path):
+            cause = f"was removed in DeepSpeed {removed}"
         elif meant := _meant(path, 0.7):
             fix = f"Did you mean {meant}?"
-        message = f"{setting.name} is a key that DeepSpeed {cause}, and {block} refuses it"
-        yield error(f"{message} with a ValidationError.", fix, setting)
+        message = f"{setting.name} {cause}, so the block {block} raises a ValidationError."
+        yield error(message, fix, setting)
     for path, setting in config.entries.items():
-        other = config.entries.get(release.canonical(path), setting)
+        other = config.entries.get(canonical_key(release, path), setting)
         both = other is not setting and "alias_of" in release.entries.get(path, {})
         if both and all(each.known and each.raw != "auto" for each in (setting, other)):
-            message = f"{path} and {other.name} are one setting, and giving both is refused"
-            yield error(f"{message} with a ValidationError.", f"Delete {path}.", setting)
+            message = (
+                f"{path} and {other.name} are two names for one setting. "
+                "With both present, DeepSpeed raises a ValidationError."
+            )
+            yield error(message, f"Delete {path}.", setting)
 
 
-@rule("deepspeed-ignored-key", "warning", needs="deepspeed")
-@per_release
-def ignored_key(config: Config, release: Release) -> Iterable[Finding]:
+@rule(
+    "deepspeed-ignored-key",
+    "warning",
+    needs=DEEPSPEED,
+    per_release=RELEASES,
+    phases=(*ONCE_COMPLETE, ELASTIC_CALL),
+)
+def ignored_key(launch: Launch) -> Iterable[Finding]:
     """DeepSpeed silently ignores a misspelt, misplaced or renamed key.
 
-    The top level and most small blocks take any key. One that is close to a real key, or belongs in
-    another block, is a warning. Any other is a note, since the program may read it itself.
+    The top level and most small blocks accept any key. This is a warning if the key is close to a
+    real one or belongs in another block. Otherwise it is a note, because the program may read it.
     """
+    config, release = launch[CONFIG], RELEASES.of(launch)
     for block, path, setting in _unknown_keys(config, release):
-        if block and (block not in _LISTED or release.is_strict(block)):
+        if block and (block not in _LISTED or is_strict(release, block)):
             continue
         key = path.rpartition(".")[2]
         if key.startswith(("_", "$", "#", "//", "comment")) or not setting.given:
             continue
         meant = _meant(path, 0.85)
-        if added := table().added_in(path, release.version):
-            cause, fix = f"it is new in {added}", f"Upgrade to {added}, or delete it."
+        cause, fix = "it has no such key there", "Delete it, if nothing else reads it."
+        if added := release.added_in(path):
+            cause, fix = f"the key was only added in {added}", f"Upgrade to {added}, or delete it."
         elif setting.name != path and setting.name in release.entries:
-            meant, cause, fix = setting.name, "a dot does not nest", "Write it as nested blocks."
+            meant = setting.name
+            cause, fix = "a dot in a key does not make a block", "Write it as nested blocks."
         elif meant and (meant in release.entries or meant.startswith("optimizer.params")):
-            cause, fix = "it is not a key there", f"Did you mean {meant}?"
+            fix = f"Did you mean {meant}?"
         else:
-            meant, cause, fix = (
-                None,
-                "it is not a key there",
-                "Delete it, if nothing else reads it.",
-            )
-        # With the real key beside it, or read by the program, nothing is lost.
-        lost = (meant or added) and meant not in config.written and not _reads(config, key)
-        # bf16 has no use for fp16's loss scaling.
-        idle = (
-            setting.raw is False
-            or setting.raw is None
-            or (block, str(meant)[:5]) == ("bf16", "fp16.")
-        )
-        message = f"DeepSpeed silently ignores {setting.name}: {cause}."
+            meant = None
+        # Nothing is lost if the real key is there too, or if the program reads this one.
+        lost = (meant or added) and meant not in config.written
+        lost = lost and not _is_read_by_program(launch, key)
+        # bf16 does not need the loss scaling of fp16.
+        scales_bf16 = block == "bf16" and str(meant).startswith("fp16.")
+        idle = setting.raw is False or setting.raw is None or scales_bf16
+        message = f"DeepSpeed silently ignores {setting.name}, because {cause}."
         yield (warning if lost and not idle else note)(message, fix, setting)
 
 
-def _reads(config: Config, key: str) -> bool:
-    """Whether the program names the key, other than to write it in a dict."""
+def _is_read_by_program(launch: Launch, key: str) -> bool:
+    """Return whether the program names the key for another purpose than to set it."""
     written = r"\s*:|\]\s*=(?!=)"
-    return config.program.mentions(rf"""["']{re.escape(key)}["'](?!{written})""")
+    return source_of(launch).mentions(rf"""["']{re.escape(key)}["'](?!{written})""")
 
 
 @functools.lru_cache(maxsize=256)
 def _meant(path: str, cutoff: float) -> str | None:
-    """The key that was probably meant, in the same block or another."""
+    """Return the key that was probably meant, in the same block or another."""
     if path in _MISTAKEN_FOR:
         return _MISTAKEN_FOR[path]
     block, _, key = path.rpartition(".")
-    others = sorted(each for each in keys_ever() if each != path)
+    others = sorted(each for each in keys_of_all_releases() if each != path)
     elsewhere = [
         each
         for each in others
@@ -170,53 +194,52 @@ def _meant(path: str, cutoff: float) -> str | None:
     return near and beside[near]
 
 
-@rule("deepspeed-deprecated-key", "error", needs="deepspeed")
-@per_release
-def deprecated_key(config: Config, release: Release) -> Iterable[Finding]:
-    """A key is deprecated, or stands beside the key that replaces it.
+@rule(
+    "deepspeed-deprecated-key", "error", needs=DEEPSPEED, per_release=RELEASES, phases=ONCE_LOADED
+)
+def deprecated_key(launch: Launch) -> Iterable[Finding]:
+    """A key is deprecated, or it is given together with the key that replaces it.
 
-    On its own it still works, which is a note. Beside its replacement, as `cpu_offload` beside
-    `offload_optimizer`, it fails an assertion.
+    On its own, a deprecated key still works, and this is a note. Together with its replacement,
+    such as `cpu_offload` with `offload_optimizer`, it makes DeepSpeed fail an assertion.
     """
+    config, release = launch[CONFIG], RELEASES.of(launch)
     for path, setting in config.entries.items():
         facts = release.entries.get(path, {})
         if not facts.get("deprecated") or not setting.known or setting.raw == "auto":
             continue
         block, new = path.rpartition(".")[0], facts.get("new_param")
-        wanted = release.canonical(f"{block}.{new}")
-        rivals = [s for p, s in config.entries.items() if release.canonical(p) == wanted]
-        if rivals and rivals[0].known and rivals[0].raw != "auto":
-            message = f"{path} is deprecated, and beside {rivals[0].name} it fails an assertion."
+        wanted = canonical_key(release, f"{block}.{new}")
+        successors = [
+            each for key, each in config.entries.items() if canonical_key(release, key) == wanted
+        ]
+        if successors and successors[0].known and successors[0].raw != "auto":
+            message = (
+                f"{path} is deprecated, and its replacement {successors[0].name} is set too. "
+                "DeepSpeed refuses the two together."
+            )
             yield error(message, f"Delete {path}.", setting)
         else:
             yield note(f"{path} is deprecated.", f"Use {new}." if new else "Delete it.", setting)
-    for path, fix in (("bfloat16", "Rename it bf16."), ("zero_optimization", 'Give it a "stage".')):
+    for path, fix in (
+        ("bfloat16", "Rename it to bf16."),
+        ("zero_optimization", 'Give it a "stage".'),
+    ):
         old = config.entries.get(path)
         if old and (path == "bfloat16" or isinstance(old.raw, bool)):
             yield note(f"This form of {path} is deprecated.", fix, old)
 
 
-@rule("deepspeed-duplicate-key", "error", needs="deepspeed")
-@on_config
-def duplicate_key(config: Config) -> Iterable[Finding]:
+@rule("deepspeed-duplicate-key", "error", needs=DEEPSPEED, phases=ONCE_LOADED)
+def duplicate_key(launch: Launch) -> Iterable[Finding]:
     """The config file gives one key twice.
 
-    DeepSpeed raises a `ValueError`. The Trainer and Accelerate silently keep the last.
+    DeepSpeed raises a `ValueError`. The Trainer and Accelerate silently use the last value.
     """
+    config, usage = launch[CONFIG], launch[USAGE]
     for setting in config.duplicates:
         start, fix = f"The duplicate key {setting.name}", "Keep one of them."
-        if config.consumer == "deepspeed":
+        if usage.consumer == "deepspeed":
             yield error(f"{start} makes DeepSpeed raise a ValueError.", fix, setting)
         else:
             yield warning(f"{start} silently replaces its first value.", fix, setting)
-
-
-@rule("deepspeed-hjson-only", "note", needs="deepspeed")
-@on_config
-def hjson_only(config: Config) -> Iterable[Finding]:
-    """A config is Hjson but not JSON, so the Trainer and Accelerate cannot read it."""
-    if fault := config.launch.private.get("deepspeed.not_json"):
-        message = (
-            f"DeepSpeed reads this file, but it is not the JSON that the Trainer needs: {fault}."
-        )
-        yield note(message, "Remove comments and trailing commas.", fault.origin)

@@ -1,4 +1,4 @@
-"""A DeepSpeed config against the Trainer's arguments."""
+"""A DeepSpeed config, compared with the Trainer's arguments."""
 
 from __future__ import annotations
 
@@ -6,55 +6,67 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from trainguard.api import Finding, Setting, error, note, rule
+from trainguard.api import (
+    Finding,
+    Launch,
+    Setting,
+    counted,
+    error,
+    listed,
+    note,
+    rule,
+    source_of,
+)
 from trainguard_deepspeed.coercion import is_number
-from trainguard_deepspeed.config import BATCH, BATCH_KEYS, Config, Mismatch
-from trainguard_deepspeed.rules.judging import on_config, spelt
+from trainguard_deepspeed.config import BATCH, BATCH_KEYS, CONFIG
+from trainguard_deepspeed.phases import ONCE_COMPLETE
+from trainguard_deepspeed.sections import DEEPSPEED
+from trainguard_deepspeed.usage import USAGE, Mismatch, has_flag
 
 
-def _contrast(config: Config, mismatch: Mismatch) -> str:
+def _contrast(launch: Launch, mismatch: Mismatch) -> str:
+    usage = launch[USAGE]
     flags = [flag for flag in mismatch.flags if flag.given] or mismatch.flags[:1]
     if mismatch.fixed.name in (BATCH, "optimizer.params.betas"):
         flags = mismatch.flags
-    shown = [f"{flag.name} {flag.raw}" + ("" if flag.given else " by default") for flag in flags]
+    causes = [f"{flag.name} {flag.raw}" + ("" if flag.given else " by default") for flag in flags]
     if mismatch.fixed.name == BATCH:
-        shown.append(f"{config.launch.topology.world_size.value} ranks")
+        causes.append(counted(launch.topology.world_size.value, "rank"))
     other = {"fp16.enabled": "bf16", "bf16.enabled": "fp16"}.get(mismatch.fixed.name)
-    if other and (asked := config.trainer.setting(other)).raw is True:
-        shown = [f"{asked} is given, not {flags[0].name}"] if not mismatch.expected else shown
+    if other and not mismatch.expected and usage.trainer.setting(other).is_known_true():
+        causes = [f"{usage.trainer[other]} is given, not {flags[0].name}"]
     value = json.dumps(mismatch.expected)
-    return f"{spelt(mismatch.fixed)} differs from the Trainer's {value} ({', '.join(shown)})"
+    return f"{mismatch.fixed} differs from the Trainer's {value} ({', '.join(causes)})"
 
 
-@rule("deepspeed-trainer-mismatch", "error", needs="deepspeed")
-@on_config
-def trainer_mismatch(config: Config) -> Iterable[Finding]:
+@rule("deepspeed-trainer-mismatch", "error", needs=DEEPSPEED, phases=ONCE_COMPLETE)
+def trainer_mismatch(launch: Launch) -> Iterable[Finding]:
     """A fixed value in the DeepSpeed config differs from the Trainer's flag or its default.
 
-    The Trainer compares the batch sizes, clipping, precision, and the optimizer's and scheduler's
-    parameters, and raises a `ValueError` at `train()`, after the model has loaded. Set the value to
-    `"auto"`. A default is not trusted where the script may change it, as TRL's do.
+    The Trainer compares the batch sizes, clipping, precision, and the parameters of the optimizer
+    and the scheduler. It raises a `ValueError` in `train()`, after the model has loaded. Set the
+    value to `"auto"`. A default is not compared if the script may change it, as TRL does.
     """
-    batch = [each for each in config.mismatches if each.fixed.name in BATCH_KEYS]
-    groups = [batch, *([each] for each in config.mismatches if each not in batch)]
+    usage = launch[USAGE]
+    batch = [each for each in usage.mismatches if each.fixed.name in BATCH_KEYS]
+    groups = [batch, *([each] for each in usage.mismatches if each not in batch)]
     for group in filter(None, groups):
-        contrasts = "; ".join(_contrast(config, each) for each in group)
-        keys = " and ".join(each.fixed.name for each in group)
-        in_file = group[0].fixed.name not in config.sources and group[0].fixed.given
+        contrasts = "; ".join(_contrast(launch, each) for each in group)
+        keys = listed(each.fixed.name for each in group)
+        in_file = group[0].fixed.source is None and group[0].fixed.given
         fix = f'Set {keys} to "auto" in the DeepSpeed config.' if in_file else "Make the two agree."
         yield error(f"{contrasts}, so train() raises a ValueError.", fix, group[0].fixed)
-    yield from _total_steps(config)
+    yield from _total_steps(launch)
 
 
-def _total_steps(config: Config) -> Iterable[Finding]:
-    """Without `--max_steps` the Trainer counts them from its data set, and finds at least one."""
-    total, limit = (
-        config.written.get("scheduler.params.total_num_steps"),
-        config.trainer.entries.get("max_steps"),
-    )
+def _total_steps(launch: Launch) -> Iterable[Finding]:
+    """Without `--max_steps`, the Trainer counts the steps from its data set."""
+    config, usage = launch[CONFIG], launch[USAGE]
+    total = config.written.get("scheduler.params.total_num_steps")
+    limit = usage.trainer.entries.get("max_steps")
     if not (total and limit and is_number(total.raw) and is_number(limit.raw)):
         return
-    if limit.value <= 0 and not _evaluation(config):
+    if limit.value <= 0 and not _evaluation(launch):
         fix = f'Set {total.name} to "auto" in the DeepSpeed config.'
         if total.value <= 0:
             message = f"{total} differs from the steps that the Trainer counts"
@@ -64,54 +76,55 @@ def _total_steps(config: Config) -> Iterable[Finding]:
             yield note(message, fix, total)
 
 
-def _evaluation(config: Config) -> Setting[Any] | None:
-    """The flag that asks the Trainer to evaluate, if none asks it to train."""
+def _evaluation(launch: Launch) -> Setting[Any] | None:
+    """Return the flag that asks the Trainer to evaluate, if none asks it to train."""
+    usage = launch[USAGE]
     train, *flags = (
-        config.trainer.entries.get(name) for name in ("do_train", "do_eval", "do_predict")
+        usage.trainer.entries.get(name) for name in ("do_train", "do_eval", "do_predict")
     )
-    asked = (flag for flag in flags if flag and flag.given and flag.raw is True)
+    asked = (flag for flag in flags if flag and flag.given and flag.is_known_true())
     return next(asked, None) if train and train.raw is False else None
 
 
-@rule("deepspeed-inference-stage", "error", needs="deepspeed")
-@on_config
-def inference_stage(config: Config) -> Iterable[Finding]:
-    """The Trainer evaluates without training, which it does under DeepSpeed only at stage 3.
+@rule("deepspeed-inference-stage", "error", needs=DEEPSPEED, phases=ONCE_COMPLETE)
+def inference_stage(launch: Launch) -> Iterable[Finding]:
+    """The Trainer evaluates without training, and with DeepSpeed that works only at stage 3.
 
-    It raises a `ValueError` after the model has loaded. This is an error where the script is seen
-    to train only with `--do_train`, and otherwise a note.
+    It raises a `ValueError` after the model has loaded. This is an error if the script visibly
+    trains only with `--do_train`. If the script cannot be read, it is a note.
     """
-    flag, program = _evaluation(config), config.program
-    if flag is None or not program.has_flag("^do_(eval|predict)$") or config.stage == 3:
+    config = launch[CONFIG]
+    flag, source = _evaluation(launch), source_of(launch)
+    if flag is None or not has_flag(launch, "^do_(eval|predict)$") or config.stage == 3:
         return
-    obeys = program.mentions(r"if \w*args\.do_train:") and not program.mentions(r"do_train\s*=")
-    if obeys or program.source is None:
+    obeys = source.mentions(r"if \w*args\.do_train:") and not source.mentions(r"do_train\s*=")
+    if obeys or not source:
         message = (
-            f"{flag} without --do_train is inference, which the Trainer refuses at "
-            f"{config.stage_setting}: ValueError."
+            f"{flag} is given without --do_train, so the Trainer only runs inference. "
+            f"That needs ZeRO stage 3, and with {config.stage_setting} it raises a ValueError."
         )
         fix = "Evaluate without DeepSpeed, or at stage 3."
-        yield (error if obeys and program.mentions(flag.name[2:]) else note)(message, fix, flag)
+        yield (error if obeys and source.mentions(flag.name[2:]) else note)(message, fix, flag)
 
 
-@rule("deepspeed-offload-optimizer", "error", needs="deepspeed")
-@on_config
-def offload_optimizer(config: Config) -> Iterable[Finding]:
-    """The Trainer's own optimizer meets an offload setting that Accelerate does not understand.
+@rule("deepspeed-offload-optimizer", "error", needs=DEEPSPEED, phases=ONCE_COMPLETE)
+def offload_optimizer(launch: Launch) -> Iterable[Finding]:
+    """The Trainer builds the optimizer, and Accelerate does not understand the offload setting.
 
-    DeepSpeed offloads only its own CPU optimizers. Accelerate swaps one in if it sees a device
-    under `offload_optimizer`, but it does not look at `cpu_offload`, and fails on a null block.
+    DeepSpeed offloads only its own CPU optimizers. Accelerate switches to one of them if it finds a
+    device under `offload_optimizer`. It does not look at `cpu_offload`, and fails on a null block.
     """
-    if (
-        config.consumer != "trainer"
-        or config.get("optimizer")
-        or config.program.mentions("CPUAdam")
-    ):
+    config, usage = launch[CONFIG], launch[USAGE]
+    builds_optimizer = usage.consumer == "trainer" and not config.get("optimizer")
+    if not builds_optimizer or source_of(launch).mentions("CPUAdam"):
         return
     block, legacy = config.get("zero_optimization.offload_optimizer"), config.offload("optimizer")
     fix = 'Write "offload_optimizer": {"device": "cpu"}, or delete it.'
     if block and block.value is None:
         yield error(f"{block} makes Accelerate raise an AttributeError.", fix, block)
     elif legacy and not block and config.value("zero_force_ds_cpu_optimizer", True):
-        message = f"{legacy} with the Trainer's optimizer raises a ZeRORuntimeException."
+        message = (
+            f"Accelerate does not notice {legacy}, and keeps the Trainer's optimizer. "
+            "DeepSpeed cannot offload that one, and raises a ZeRORuntimeException."
+        )
         yield error(message, fix, legacy)

@@ -7,11 +7,25 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from trainguard.api import Finding, either, error, rule, warning
+from trainguard.api import (
+    Facts,
+    Finding,
+    Launch,
+    either,
+    error,
+    rule,
+    warning,
+)
 from trainguard_deepspeed.coercion import CONVERTERS, is_number, to_bool, to_float, to_int
-from trainguard_deepspeed.config import BATCH_KEYS, Block, Config
-from trainguard_deepspeed.releases import Facts, Release
-from trainguard_deepspeed.rules.judging import on_config, per_release, spelt
+from trainguard_deepspeed.config import BATCH_KEYS, CONFIG, Block
+from trainguard_deepspeed.phases import ELASTIC_CALL, ONCE_COMPLETE, ONCE_LOADED
+from trainguard_deepspeed.releases import (
+    RELEASES,
+    is_strict,
+    key_facts,
+)
+from trainguard_deepspeed.sections import DEEPSPEED
+from trainguard_deepspeed.usage import USAGE
 
 _KINDS = {"bool": "true or false", "int": "a whole number", "float": "a number", "str": "a string"}
 _BOUNDS = {
@@ -21,7 +35,7 @@ _BOUNDS = {
     "lt": (operator.lt, "below"),
 }
 _DTYPES = ("fp16", "bf16", "fp32", "float16", "bfloat16", "float32", "half", "float", "int8")
-# Lax keys that DeepSpeed checks by hand: their choices, and whether case is ignored.
+# Keys that DeepSpeed checks without pydantic: their choices, and whether case is ignored.
 _CHOICES = {
     "communication_data_type": (_DTYPES[:3], True),
     "seq_parallel_communication_data_type": (_DTYPES[:3], True),
@@ -35,12 +49,12 @@ _TRUE_BOOLEANS = ("wall_clock_breakdown", "flops_profiler.enabled", "determinist
 # Blocks that need not be objects.
 _TAKE_ANYTHING = ("quantize_training", "eigenvalue", "expert_parallel")
 _TAKE_NULL = ("bf16", "bfloat16", "aio", "checkpoint.writer")
-# Where an "auto" that nothing fills is used as a number.
+# DeepSpeed uses these as numbers, even if they are still "auto".
 _NEEDS_A_NUMBER = (*BATCH_KEYS, "gradient_clipping", "steps_per_print")
 
 
 def _wanted(facts: Facts, value: Any) -> str | None:
-    """What a strict block wants in place of `value`, or None if it takes it."""
+    """Return what a strict block needs instead of `value`, or None if it accepts the value."""
     kind = facts.get("type")
     if kind is None or (value is None and facts.get("nullable")):
         return None
@@ -60,7 +74,7 @@ def _wanted(facts: Facts, value: Any) -> str | None:
 
 
 def _example(facts: Facts, value: Any) -> str:
-    """A whole number near a fraction. Never 0, which many sizes and scales refuse."""
+    """Suggest a whole number near a fraction. Many sizes and scales refuse 0, so avoid that."""
     number = to_float(value)
     near = max(int(number), 1) if number is not None and 0 < number < 2**63 else None
     return f", such as {near}" if near and not _wanted(facts, near) else ""
@@ -83,7 +97,7 @@ def _lax_wanted(path: str, facts: Facts, value: Any) -> str | None:
 
 
 def _strict_wanted(path: str, facts: Facts, value: Any) -> str | None:
-    """With what the models' own validators add to the types, or excuse."""
+    """As `_wanted`, with the exceptions that DeepSpeed's own validators make."""
     if path.startswith("zero_optimization.leaf_module") and (
         value is None if facts.get("type") == "block" else isinstance(value, str)
     ):
@@ -100,48 +114,55 @@ def _strict_wanted(path: str, facts: Facts, value: Any) -> str | None:
     return _wanted(facts, value)
 
 
-@rule("deepspeed-invalid-value", "error", needs="deepspeed")
-@per_release
-def invalid_value(config: Config, release: Release) -> Iterable[Finding]:
-    """A value has a type, or lies in a range, that DeepSpeed refuses.
+@rule(
+    "deepspeed-invalid-value",
+    "error",
+    needs=DEEPSPEED,
+    per_release=RELEASES,
+    phases=(*ONCE_LOADED, ELASTIC_CALL),
+)
+def invalid_value(launch: Launch) -> Iterable[Finding]:
+    """A value has a type or a size that DeepSpeed refuses.
 
-    An integer size takes `5e8` and `"500"`, but neither `"5e8"` nor a fraction, such as the one
-    that 0.9 x hidden size x hidden size gives. In Hjson a bare word such as `False,` is a string
-    that runs to the end of its line.
+    An integer setting accepts `5e8` and `"500"`. It does not accept `"5e8"`, or a fraction such as
+    the result of 0.9 x hidden size x hidden size. In Hjson, a bare word such as `False,` is a
+    string that runs to the end of its line.
     """
+    config, usage, release = launch[CONFIG], launch[USAGE], RELEASES.of(launch)
     for path, setting in config.known_entries():
-        facts = release.key(path)
+        facts = key_facts(release, path)
         if facts is None or setting.raw == "auto":
             continue
-        strict = release.is_strict(path.rpartition(".")[0])
+        strict = is_strict(release, path.rpartition(".")[0])
         wanted = (_strict_wanted if strict else _lax_wanted)(path, facts, setting.raw)
         if wanted:
             outcome = "a ValidationError" if strict else "an exception"
-            message = f"{spelt(setting)} is not {wanted}, so DeepSpeed raises {outcome}."
-            report = config.engine_fault if path == "log_level" else error  # parsing passes it
+            message = f"{setting} is not {wanted}, so DeepSpeed raises {outcome}."
+            report = usage.engine_fault if path == "log_level" else error  # only an engine reads it
             yield report(message, f"Make it {wanted}.", setting)
 
 
-@rule("deepspeed-loss-scale", "error", needs="deepspeed")
-@per_release
-def loss_scale(config: Config, release: Release) -> Iterable[Finding]:
+@rule("deepspeed-loss-scale", "error", needs=DEEPSPEED, per_release=RELEASES, phases=ONCE_LOADED)
+def loss_scale(launch: Launch) -> Iterable[Finding]:
     """An fp16 loss-scale setting is out of range.
 
-    An infinite `loss_scale` ruins every gradient. From 0.18.8 it is refused, as is a negative one.
-    From 0.19.3 dynamic scaling needs a `loss_scale_window` and a `min_loss_scale` above 0.
+    An infinite `loss_scale` makes every gradient overflow. Since 0.18.8, DeepSpeed refuses an
+    infinite or negative scale. Since 0.19.3, dynamic scaling needs a `loss_scale_window` and a
+    `min_loss_scale` above 0.
     """
+    config, release = launch[CONFIG], RELEASES.of(launch)
     block = config.children("fp16")
     scale = block.get("loss_scale")
     number = config.number("fp16.loss_scale", 0)
     if scale and not math.isfinite(number) and config.switch("fp16.enabled"):
-        message = f"{spelt(scale)} makes every gradient overflow, and from 0.18.8 it is refused."
+        message = f"{scale} makes every gradient overflow. DeepSpeed 0.18.8 and later refuse it."
         yield error(message, "Use 0 for dynamic scaling, or a finite number.", scale)
     elif (
         scale
         and release.since("0.18.8")
         and (type(scale.raw) is bool or not 0 <= number < math.inf)
     ):
-        message = f"{spelt(scale)} is refused with a ValidationError."
+        message = f"{scale} is not a valid scale, so DeepSpeed raises a ValidationError."
         yield error(message, "Use 0 for dynamic scaling, or a positive number.", scale)
     for key in ("loss_scale_window", "min_loss_scale") if release.since("0.19.3") else ():
         setting = block.get(key)
@@ -150,88 +171,91 @@ def loss_scale(config: Config, release: Release) -> Iterable[Finding]:
         if type(setting.raw) is bool or (
             whole <= 0 and not number and config.switch("fp16.enabled")
         ):
-            message = f"{spelt(setting)} is refused by {release} with a ValidationError."
+            message = f"{setting} is not a number above 0, so {release} raises a ValidationError."
             yield error(message, "Make it 1 or more.", setting)
 
 
-@rule("deepspeed-unusable-number", "error", needs="deepspeed")
-@on_config
-def unusable_number(config: Config) -> Iterable[Finding]:
-    """`gradient_clipping` or `steps_per_print` passes the config check, then breaks the first step.
+@rule("deepspeed-unusable-number", "error", needs=DEEPSPEED, phases=ONCE_COMPLETE)
+def unusable_number(launch: Launch) -> Iterable[Finding]:
+    """`gradient_clipping` or `steps_per_print` passes DeepSpeed's checks, but the first step fails.
 
     A quoted number raises a `TypeError`, and `steps_per_print: 0` a `ZeroDivisionError`.
     """
+    config, usage = launch[CONFIG], launch[USAGE]
     clipping = config.entries.get("gradient_clipping")
     if clipping and clipping.known and clipping.raw != "auto" and not is_number(clipping.raw):
-        message = f"{spelt(clipping)} is not a number, so the first step raises a TypeError."
-        yield config.engine_fault(message, "Write a bare number; 0 turns clipping off.", clipping)
+        message = f"{clipping} is not a number, so the first step raises a TypeError."
+        yield usage.engine_fault(message, "Write a number. 0 turns clipping off.", clipping)
     steps = config.entries.get("steps_per_print")
-    if (
-        steps
-        and steps.known
-        and (steps.raw == 0 or (type(steps.raw) is str and steps.raw != "auto"))
-    ):
+    if steps and steps.known and steps.raw != "auto" and (steps.raw == 0 or type(steps.raw) is str):
         outcome = "ZeroDivisionError" if steps.raw == 0 else "TypeError"
-        message = f"{spelt(steps)} makes the first step raise a {outcome}."
-        yield config.engine_fault(message, "Make it a positive number, or delete it.", steps)
+        message = f"{steps} makes the first step raise a {outcome}."
+        yield usage.engine_fault(message, "Make it a positive number, or delete it.", steps)
 
 
-@rule("deepspeed-string-is-true", "warning", needs="deepspeed")
-@per_release
-def string_is_true(config: Config, release: Release) -> Iterable[Finding]:
+@rule(
+    "deepspeed-string-is-true",
+    "warning",
+    needs=DEEPSPEED,
+    per_release=RELEASES,
+    phases=(*ONCE_COMPLETE, ELASTIC_CALL),
+)
+def string_is_true(launch: Launch) -> Iterable[Finding]:
     """A switch is the string "false", which counts as true.
 
-    Outside the strict blocks DeepSpeed tests a value's truth as Python does. In Hjson a bare
-    `False` is such a string.
+    Outside its pydantic models, DeepSpeed treats any string that is not empty as true. In Hjson, a
+    bare `False` is also a string.
     """
+    config, release = launch[CONFIG], RELEASES.of(launch)
     for path, setting in config.entries.items():
         if not isinstance(setting.raw, str) or to_bool(setting.raw.rstrip(", ")) is not False:
             continue
-        switch = isinstance((release.key(path) or {}).get("default"), bool)
-        lax = not release.is_strict(path.rpartition(".")[0]) and path not in _TRUE_BOOLEANS
+        switch = isinstance((key_facts(release, path) or {}).get("default"), bool)
+        lax = not is_strict(release, path.rpartition(".")[0]) and path not in _TRUE_BOOLEANS
         if switch and lax:
-            message = f"{spelt(setting)} is a string, which DeepSpeed takes for true."
+            message = f"{setting} is a string, so DeepSpeed treats it as true."
             yield warning(message, "Write false, in lower case and without quotes.", setting)
 
 
-@rule("deepspeed-auto-unfilled", "error", needs="deepspeed")
-@per_release
-def auto_unfilled(config: Config, release: Release) -> Iterable[Finding]:
+@rule(
+    "deepspeed-auto-unfilled", "error", needs=DEEPSPEED, per_release=RELEASES, phases=ONCE_COMPLETE
+)
+def auto_unfilled(launch: Launch) -> Iterable[Finding]:
     """A value is "auto", and nothing fills it in.
 
-    Only the Trainer and Accelerate know "auto", and only for certain keys; for any other they raise
-    a `ValueError`. DeepSpeed itself fails on it in the batch sizes, `gradient_clipping` and the
-    optimizer's and scheduler's parameters. In a strict block it silently takes the default, so
-    `stage` is 0 and `bf16.enabled` is false.
+    Only the Trainer and Accelerate fill in "auto", and only for certain keys. For any other key
+    they raise a `ValueError`. DeepSpeed itself fails on "auto" in the batch sizes, in
+    `gradient_clipping`, and in the parameters of the optimizer and the scheduler. In blocks such
+    as `zero_optimization` it silently uses the default, so `stage` is 0.
     """
+    config, usage, release = launch[CONFIG], launch[USAGE], RELEASES.of(launch)
     for path, setting in config.entries.items():
         if setting.raw != "auto":
             continue
-        block, facts = path.rpartition(".")[0], release.key(path) or {}
+        block, facts = path.rpartition(".")[0], key_facts(release, path) or {}
         fix = f"Give {setting.name} a value."
-        if config.consumer != "deepspeed":
-            who = "the Trainer nor Accelerate fills" if config.consumer == "trainer" else (
-                "Accelerate nor its DummyOptim fills"
-            )  # fmt: skip
+        if usage.consumer != "deepspeed":
+            who = "The Trainer" if usage.consumer == "trainer" else "The program"
             message = (
-                f'{spelt(setting)} is a key that neither {who}: ValueError, "not found in kwargs".'
+                f"{setting} is never filled in. {who} and Accelerate have no value for this key, "
+                'so Accelerate raises a ValueError ("not found in kwargs").'
             )
             yield error(message, fix, setting)
         elif path in _NEEDS_A_NUMBER or (
             block in ("optimizer.params", "scheduler.params")
-            and block.partition(".")[0] not in config.overridden
+            and block.partition(".")[0] not in usage.overridden
         ):
             if path in BATCH_KEYS and config.value("elasticity.enabled"):
                 continue
             message = (
-                f"{spelt(setting)} reaches deepspeed.initialize, where nothing fills it in, "
+                f"{setting} reaches deepspeed.initialize, where nothing fills it in, "
                 "so DeepSpeed raises a TypeError."
             )
             yield error(message, f'{fix} Only the Trainer and Accelerate know "auto".', setting)
-        elif release.is_strict(block) and "default" in facts and facts["default"] != "auto":
+        elif is_strict(release, block) and "default" in facts and facts["default"] != "auto":
             default = setting.holding(facts["default"])
-            message = f"Nothing fills in {spelt(setting)}, so DeepSpeed silently uses {default}."
+            message = f"Nothing fills in {setting}, so DeepSpeed silently uses {default}."
             yield warning(message, fix, setting)
         elif path in ("fp16.enabled", "bf16.enabled"):
-            message = f"Nothing fills in {spelt(setting)}, so {release} takes it for true."
+            message = f"Nothing fills in {setting}, so {release} treats it as true."
             yield warning(message, fix, setting)

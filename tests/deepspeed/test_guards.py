@@ -28,7 +28,9 @@ def rules(text):
     return re.findall(r"trainguard: \w+\[(?:deepspeed-)?([\w-]+)\]", text)
 
 
-@pytest.mark.parametrize("stack", ["deepspeed-old", "current"])
+@pytest.mark.parametrize(
+    "stack", [pytest.param("deepspeed-old", marks=pytest.mark.slow), "current"]
+)
 def test_healthy_zero_1_to_3_is_silent_and_unchanged(stack):
     guarded = torchrun(env=environment(stack))
     assert guarded.said == []
@@ -88,10 +90,11 @@ def test_config_objects_are_judged_as_they_are_made():
     done = python(PROGRAMS / "early.py")
     assert done.returncode == 0, done.output
     steps = dict(re.findall(r"(?ms)^step ([^\n]+)\n(.*?)(?=^step |\Z)", done.stderr))
-    assert len(steps) == 12
+    assert len(steps) == 13
     for name, output in steps.items():
         healthy = name.startswith("healthy")
-        assert rules(output) == ([] if healthy else [name]), output
+        assert rules(output) == ([] if healthy else [name.split()[0]]), output
         assert not (healthy and "raised" in output), name
+    assert "raised ValueError" in steps["trainer-mismatch by assignment"]
     assert "torchrun" in steps["removed-key"]
     assert "raised DeepSpeedConfigError" in steps["removed-key"]

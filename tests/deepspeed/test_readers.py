@@ -1,48 +1,29 @@
 import base64
+import contextlib
 import json
 
-import hjson
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.deepspeed.launches import ACCELERATE, NATIVE, TRAINER, alarms, check, config_text
-from trainguard.api import Document, InputError, Origin
+from tests.deepspeed.launches import (
+    ACCELERATE,
+    NATIVE,
+    TRAINER,
+    accelerate_yaml,
+    check,
+    config_text,
+)
+from tests.support.checking import alarms
+from tests.support.processes import python
+from trainguard.api import ConfigFile, Document, InputError, Launch, Origin, Setting, load_config
+from trainguard.engine.registry import load_registry
+from trainguard.engine.run import apply_rules
 from trainguard.model import versions
-from trainguard_deepspeed.config import flatten
 from trainguard_deepspeed.readers.loading import is_deepspeed_config
-from trainguard_deepspeed.readers.parse import SyntaxFault, parse
+from trainguard_deepspeed.sections import DEEPSPEED, EmbeddedConfig
+from trainguard_transformers import sections as transformers
 
 WRONG_BATCH = {"train_batch_size": 24}
-MISMATCH = [("error", "deepspeed-batch-mismatch")]
-
-
-def values(entries):
-    return {path: (setting.raw, type(setting.raw)) for path, setting in entries.items()}
-
-
-scalars = (
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text('ab "#/{}:\n', max_size=5)
-)
-trees = st.recursive(scalars, lambda inner: st.dictionaries(st.text("ab.:{", max_size=3), inner))
-
-
-@given(st.dictionaries(st.text("abc", min_size=1, max_size=3), trees, max_size=4))
-def test_the_fast_path_reads_what_hjson_reads(tree):
-    text = json.dumps(tree, indent=1)
-    try:
-        expected = flatten(hjson.loads(text), {})
-    except hjson.HjsonDecodeError:
-        return
-    assert values(parse(Document(text, Origin("f", 1)), strict=False).entries) == values(expected)
-
-
-@given(st.text("{}[]:,\"'#/*\n ab1.-", max_size=40), st.booleans())
-def test_any_text_is_read_or_refused_with_a_cause(text, strict):
-    try:
-        assert isinstance(parse(Document(text, Origin("f", 1)), strict=strict).entries, dict)
-    except (SyntaxFault, InputError) as fault:
-        assert str(fault)
+MISMATCH = ["error deepspeed-batch-mismatch"]
 
 
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
@@ -59,8 +40,8 @@ def test_a_heredoc_is_judged_around_its_unknown_values():
 EOF
 deepspeed train.py --deepspeed_config made.json"""
     report = check(script)
-    assert alarms(report) == [("error", "deepspeed-unknown-key")]
-    assert report.findings[-1].origin == ("launch.sh", 4)
+    assert alarms(report) == ["error deepspeed-unknown-key"]
+    assert report.findings[-1].origin == ("job.sh", 4)
     assert "deepspeed-batch-mismatch" in [each.rule for each in report.not_checked]
 
 
@@ -76,7 +57,7 @@ def test_base64_and_inline_configs():
     encoded = base64.urlsafe_b64encode(text.encode()).decode()
     inline = f"'{json.dumps(json.loads(config_text({}, auto=True)))}'"
     assert alarms(check(NATIVE.replace("ds_config.json", encoded))) == MISMATCH
-    assert alarms(check(NATIVE.replace("ds_config.json", inline))) == [("error", "config-syntax")]
+    assert alarms(check(NATIVE.replace("ds_config.json", inline))) == ["error config-syntax"]
     assert alarms(check(TRAINER.replace("ds_config.json", inline))) == []
 
 
@@ -111,13 +92,13 @@ def test_a_config_is_known_by_its_content(text, ours):
 
 def test_a_lone_config_is_judged_only_on_what_holds_for_every_consumer():
     changes = {"train_batch_size": 14, "gradient_clipping": "auto", "optimizer.type": "mine"}
-    assert alarms(check(None, changes)) == [("warning", "deepspeed-optimizer-type")]
+    assert alarms(check(None, changes)) == ["warning deepspeed-optimizer-type"]
 
 
-def test_without_deepspeed_only_what_holds_for_every_release_is_said(monkeypatch):
+def test_without_deepspeed_only_what_holds_for_every_release_is_reported(monkeypatch):
     monkeypatch.setattr(versions, "installed_version", lambda package: None)
     report = check(NATIVE, {"amp.enabled": False, "zero.stge": 1}, version=None)
-    assert alarms(report) == [("error", "deepspeed-unknown-key")]
+    assert alarms(report) == ["error deepspeed-unknown-key"]
     assert "deepspeed-removed-key" in [each.rule for each in report.not_checked]
     assert alarms(check("deepspeed -H hostfile --include a@b train.py", version=None)) == []
 
@@ -157,7 +138,7 @@ def test_the_section_holds_the_effective_config():
     script = f"{TRAINER} --bf16 --per_device_train_batch_size 2 --gradient_accumulation_steps 4"
     changes = {"zero.stage": "3", "zero.max_live_parameters": 1e6, "zero.cpu_offload": True}
     (launch,) = check(script, changes).launches
-    section = launch.sections["deepspeed"]
+    section = launch[DEEPSPEED]
     assert section.value("train_batch_size") == 64
     assert section.value("bf16.enabled") is True
     assert section.value("zero_optimization.stage") == 3
@@ -177,9 +158,9 @@ def test_uneven_hosts_are_listed():
 def test_a_template_on_its_own_is_not_judged_by_its_placeholders(word):
     template = config_text({"train_batch_size": 77, "zero.stge": 1}).replace("77", word)
     report = check(None, template)
-    assert alarms(report) == [("error", "deepspeed-unknown-key")]
+    assert alarms(report) == ["error deepspeed-unknown-key"]
     assert any(f"{word} looks like a placeholder" in each.reason for each in report.not_checked)
-    assert ("error", "deepspeed-batch-invalid") in alarms(check(NATIVE, template))
+    assert "error deepspeed-batch-invalid" in alarms(check(NATIVE, template))
 
 
 @pytest.mark.parametrize(
@@ -210,7 +191,7 @@ def test_values_that_are_filled_to_agree_are_not_listed_as_unchecked():
 def test_a_deepspeed_flag_of_the_programs_own_is_followed_for_any_consumer():
     files = {"train.py": "parser.add_argument('--deepspeed')"}
     assert alarms(check(TRAINER, {"bf16.enabled": True}, files)) == []
-    assert alarms(check(TRAINER, {"zero.stge": 1}, files)) == [("error", "deepspeed-unknown-key")]
+    assert alarms(check(TRAINER, {"zero.stge": 1}, files)) == ["error deepspeed-unknown-key"]
     report = check(TRAINER.replace("ds_config", "absent"), files=files)
     assert alarms(report) == []
     assert any("absent.json" in each.reason for each in report.not_checked)
@@ -221,3 +202,87 @@ def test_a_deepspeed_flag_of_the_programs_own_is_followed_for_any_consumer():
 )
 def test_bf16_by_flag_on_an_old_gpu_is_said_once(script):
     assert len(alarms(check(script, {"bf16.enabled": "auto"}, gpu="v100"))) == 1
+
+
+START = "import argparse, os\nparser = argparse.ArgumentParser()\n"
+# Each script, and whether its refusal can be seen in its text.
+SCRIPTS = [
+    ("parser.add_argument('--lr')\nparser.parse_args()", True),
+    ("parser.add_argument('--local-rank')\nparser.parse_args()", True),
+    ("parser.parse_args()\nlocal_rank = os.environ.get('LOCAL_RANK')", True),
+    ("parser.add_argument('--local_rank')\nparser.parse_args()", False),
+    ("parser.add_argument('--local' + '_rank')\nparser.parse_args()", False),
+    ("parser.add_argument('--local_ranks')\nparser.parse_args()", False),
+    ("parser.parse_known_args()", False),
+    ("parser.parse_args([])", False),
+    ("parser.add_argument('--lr')", False),
+    ("parser.add_argument_group().add_argument('--local' '_rank')\nparser.parse_args()", False),
+    ("def add(p):\n    p.add_argument('--local' '_rank')\nadd(parser)\nparser.parse_args()", False),
+]
+
+
+@pytest.mark.parametrize(("script", "refuses"), SCRIPTS)
+def test_a_parser_is_said_to_refuse_local_rank_only_if_it_does(script, refuses, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py", "--local_rank=0"])
+    with pytest.raises(SystemExit) if refuses else contextlib.nullcontext():
+        exec(START + script, {})
+    report = check("deepspeed train.py", files={"train.py": START + script})
+    assert alarms(report) == (["error deepspeed-local-rank-refused"] if refuses else [])
+
+
+@pytest.mark.parametrize("tail", ["print 'old'", "(" * 500, "x = '\\d'\nparser.parse_args([])"])
+def test_a_script_that_does_not_parse_cleanly_is_passed_over(tail, recwarn):
+    assert alarms(check("deepspeed train.py", files={"train.py": START + tail})) == []
+    assert not recwarn
+
+
+@pytest.mark.parametrize("arguments", ["", "--config unread.yaml --bf16 true", "--bf16 true $MORE"])
+def test_an_unknown_trainer_argument_does_not_hide_the_launchers_config(arguments):
+    script = "from trl import SFTConfig, SFTTrainer, TrlParser\nTrlParser(SFTConfig)\nTrainer"
+
+    def with_stage(stage):
+        files = {"train.py": script, "accelerate.yaml": accelerate_yaml(f"zero_stage: {stage}")}
+        return check(f"{ACCELERATE} {arguments}", files={**files, "unread.yaml": "seed: 1"})
+
+    assert alarms(with_stage(5)) == ["error deepspeed-invalid-value"]
+    assert with_stage(3).launches[0][DEEPSPEED].stage.value == 3
+
+
+RECIPE = "seed: 1\ndeepspeed:\n  train_batch_size: auto\n  zero_optimization:\n    stge: 2\n"
+
+
+@pytest.mark.parametrize(("form", "line"), [("block", 5), ("preset", 2), ("dict", 2)])
+def test_a_config_without_a_file_is_reported_at_the_users_line(form, line):
+    recipe = load_config(Document(RECIPE, Origin("recipe.yaml", 1)), "yaml")
+    data, origin = recipe.get("deepspeed"), recipe.origin("deepspeed")
+    value = {
+        "block": EmbeddedConfig("deepspeed", recipe, ("deepspeed",)),
+        "preset": EmbeddedConfig("zero2", ConfigFile(data, origin, {})),
+        "dict": data,
+    }[form]
+    registry = load_registry()
+    launch = Launch(versions.Versions(registry.frameworks, {"deepspeed": "0.20.4"}))
+    arguments = {"deepspeed": Setting("deepspeed", value, origin)}
+    launch[transformers.TRAINER] = transformers.TrainerArguments(arguments)
+    registry.hook.trainguard_resolve(launch=launch)
+    ours = [rule for rule in registry.rules_for(launch) if rule.id.startswith("deepspeed-")]
+    (finding,) = apply_rules(launch, ours)[0]
+    assert (finding.rule, finding.origin) == ("deepspeed-unknown-key", ("recipe.yaml", line))
+
+
+def test_a_filled_value_names_the_flag_that_it_comes_from():
+    script = ACCELERATE.replace("train", "--zero_stage 2 --offload_param_device cpu train")
+    config = {"zero.stage": "auto", "zero.offload_param.device": "auto"}
+    (finding,) = [each for each in check(script, config).findings if each.severity == "warning"]
+    assert "zero_optimization.stage=2 (from --zero_stage 2)" in finding.message
+
+
+def test_a_launch_without_deepspeed_imports_none_of_its_rules():
+    code = (
+        "import sys, trainguard\n"
+        "trainguard.check(args='torchrun train.py --output_dir out --bf16 true'.split())\n"
+        "print(*sys.modules)"
+    )
+    modules = python("-c", code).stdout.split()
+    assert "trainguard_deepspeed.hooks" in modules
+    assert not {"trainguard_deepspeed.rules", "trainguard_deepspeed.config"} & set(modules)

@@ -1,6 +1,6 @@
-"""Changes to a config, near the boundary between what is taken and what is refused."""
+"""Changes to a config, near the boundary between what is accepted and what is refused."""
 
-from trainguard_deepspeed.releases import table
+from trainguard_deepspeed.releases import RELEASES
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 ZERO = "zero_optimization."
@@ -22,7 +22,7 @@ ODD_VALUES = (
     None,
     [],
 )
-_EVER = table().ever()
+_EVER = RELEASES.table.ever()
 STRICT_KEYS = sorted(
     key for key in _EVER if ":" not in key and _EVER.get(key.rpartition(".")[0], {}).get("strict")
 )

@@ -1,11 +1,10 @@
-"""Random launches, each valid but for a change or two that may or may not break it."""
+"""Random launches, each a valid one with up to two changes that may break it."""
 
 import json
-import shlex
 from typing import NamedTuple
 
-from tests.deepspeed import mutations
-from tests.deepspeed.mutations import put
+from tests.deepspeed.oracle import mutations
+from tests.deepspeed.oracle.mutations import put
 
 KINDS = {"config": 25, "launcher": 25, "engine": 32, "trainer": 10, "accelerate": 8}
 HOSTS = ("node-a", "node-b", "node-c")
@@ -19,23 +18,10 @@ class Launch(NamedTuple):
     env: dict
     gpus: int = 8
 
-    def write(self, folder):
-        """Return the file to check."""
-        folder.mkdir()
-        exports = "".join(f"export {name}={value}\n" for name, value in self.env.items())
-        script = {"launch.sh": f"#!/bin/bash\n{exports}{shlex.join(self.words)}\n"}
-        for name, text in {
-            **self.files,
-            **script,
-            "launch.json": json.dumps(self._asdict()),
-        }.items():
-            (folder / name).write_text(text)
-        return folder / ("launch.sh" if self.words else "ds.json")
-
 
 def generate(random):
     (kind,) = random.choices(list(KINDS), list(KINDS.values()))
-    return kind, globals()[f"{kind}_launch"](random)
+    return globals()[f"{kind}_launch"](random)
 
 
 def _mutate(random, config, choices, world):
@@ -45,7 +31,7 @@ def _mutate(random, config, choices, world):
 
 def _saved(random, config):
     text = json.dumps(config, indent=2)
-    slips = (
+    variants = (
         text.replace("{\n", "{\n  // tuned\n", 1),
         text[:-2] + ",\n}",
         "\ufeff" + text,
@@ -55,7 +41,7 @@ def _saved(random, config):
         text[:-2] + ',\n"wall_clock_breakdown": false, "wall_clock_breakdown": false}',
         text[:-1],
     )
-    return random.choice(slips) if random.random() < 0.08 else text
+    return random.choice(variants) if random.random() < 0.08 else text
 
 
 def config_launch(random):
