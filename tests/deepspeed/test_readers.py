@@ -286,3 +286,17 @@ def test_a_launch_without_deepspeed_imports_none_of_its_rules():
     modules = python("-c", code).stdout.split()
     assert "trainguard_deepspeed.hooks" in modules
     assert not {"trainguard_deepspeed.rules", "trainguard_deepspeed.config"} & set(modules)
+
+
+@pytest.mark.parametrize("half_states", [False, True])
+def test_bf16_optimizer_states_fit_where_fp32_states_do_not(half_states):
+    model = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336}
+    model |= {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8}
+    files = {"m8/config.json": json.dumps(model | {"vocab_size": 128256})}
+    files["train.py"] = "HfArgumentParser(TrainingArguments)\nTrainer(model)"
+    config = {"zero.stage": 3, "bf16.enabled": True}
+    for key in ("bf16_master_weights_and_grads", "bf16_optimizer_states"):
+        config[f"bf16.{key}"] = half_states
+    script = TRAINER.replace("gpus 8", "gpus 2") + " --model_name_or_path m8 --bf16"
+    report = check(script, config, files, gpu="L40S")
+    assert alarms(report) == ([] if half_states else ["error gpu-memory"])

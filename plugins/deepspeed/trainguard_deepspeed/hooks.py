@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from trainguard.hookspecs import Framework, Guard, WorkerStart, hookimpl
 
 if TYPE_CHECKING:
+    from collections.abc import Mapping
+
     from trainguard.api import Command, Document, Launch, Rule
     from trainguard.cost import Workload
 
@@ -80,6 +82,13 @@ def trainguard_worker_start(launch: Launch) -> WorkerStart | None:
     flags = launch[DEEPSPEED_LAUNCHER]
     flags.no_local_rank.require()
     return WorkerStart(local_rank_flag="--local_rank" if flags.adds_local_rank else None)
+
+
+@hookimpl
+def trainguard_stand_ins() -> Mapping[str, str]:
+    from trainguard_deepspeed.stand_ins import STAND_INS
+
+    return STAND_INS
 
 
 @hookimpl

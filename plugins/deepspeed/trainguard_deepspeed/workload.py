@@ -86,7 +86,7 @@ def _state(section: Settings, ranks: int, optimizer: Optimizer, element: int) ->
     # Stages 1 and 2 keep a master copy even of fp32 weights.
     master = _FP32 if stage in (1, 2) or element < _FP32 else 0
     if stage and element < _FP32 and _may_be_on(section, *_HALF_MASTER_WEIGHTS):
-        master = element
+        master = 0 if stage == 3 else element  # stage 3 updates its own partition in place
         # The optimizer creates its moments and temporaries in the type of the master weights.
         if _may_be_on(section, "bf16.bf16_optimizer_states") and optimizer.state_bytes >= _FP32:
             halves = optimizer.state_bytes / 2, optimizer.scratch_bytes / 2

@@ -7,6 +7,7 @@ from typing import Any
 
 from trainguard.api import Launch, Setting
 from trainguard_accelerate.sections import ACCELERATE
+from trainguard_accelerate.sections import uses_deepspeed as uses_accelerate_plugin
 from trainguard_deepspeed.sections import DEEPSPEED, DEEPSPEED_LAUNCHER
 from trainguard_transformers.sections import TRAINER
 
@@ -19,13 +20,6 @@ def may_have_config(launch: Launch) -> bool:
 
 def uses_deepspeed(launch: Launch) -> bool:
     return DEEPSPEED in launch or DEEPSPEED_LAUNCHER in launch or uses_accelerate_plugin(launch)
-
-
-def uses_accelerate_plugin(launch: Launch) -> bool:
-    if ACCELERATE in launch:
-        return launch[ACCELERATE].setting("use_deepspeed").is_known_true()
-    variable = "ACCELERATE_USE_DEEPSPEED"
-    return variable in launch.env and str(launch.env[variable].raw).lower() == "true"
 
 
 def trainer_config(launch: Launch) -> Setting[Any] | None:

@@ -66,7 +66,7 @@ def _parse(launch: Launch, reference: Setting[Any], text: str, consumer: Consume
     def read(document: Document, name: str | None = None) -> ConfigFile:
         reader = _STRICT_READERS.get(consumer or "")
         grammar: Any = "json" if reader else "hjson"
-        return read_config(launch, document, grammar, reader or "DeepSpeed")
+        return read_config(launch, document, grammar, reader or "DeepSpeed", name)
 
     inline = f"the value of {reference.name}"
     if text.lstrip().startswith("{"):

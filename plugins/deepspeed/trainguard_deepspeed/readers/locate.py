@@ -18,6 +18,7 @@ from trainguard.api import (
     source_of,
 )
 from trainguard_accelerate.sections import ACCELERATE
+from trainguard_accelerate.sections import uses_deepspeed as uses_accelerate_plugin
 from trainguard_deepspeed.config import CONFIG, Config, ConfigValue
 from trainguard_deepspeed.diagnostics import HJSON_ONLY
 from trainguard_deepspeed.readers import auto_values, detection, script_overrides
@@ -68,7 +69,7 @@ def resolve(launch: Launch) -> None:
         return
     if "autotuning" in (launch.get(DEEPSPEED_LAUNCHER) or ()):
         raise NotKnown(Unknown("the autotuner rewrites the DeepSpeed config"))
-    from_accelerate = detection.uses_accelerate_plugin(launch)
+    from_accelerate = uses_accelerate_plugin(launch)
     if from_accelerate:
         read_multi_node_launch(launch)
     from_trainer = detection.trainer_config(launch)

@@ -16,13 +16,13 @@ from trainguard.api import (
     warning,
 )
 from trainguard_accelerate.sections import ACCELERATE_FLAGS, ACCELERATE_YAML
+from trainguard_accelerate.sections import uses_deepspeed as uses_accelerate_plugin
 from trainguard_deepspeed.config import BATCH, CONFIG, MICRO
 from trainguard_deepspeed.phases import ONCE_COMPLETE
 from trainguard_deepspeed.readers.auto_values import ACCELERATE_OPTIONS
 from trainguard_deepspeed.readers.detection import (
     accelerate_config_file,
     trainer_config,
-    uses_accelerate_plugin,
 )
 from trainguard_deepspeed.rules.precision import model_dtype
 from trainguard_deepspeed.sections import DEEPSPEED

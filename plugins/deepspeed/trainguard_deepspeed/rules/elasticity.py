@@ -304,7 +304,7 @@ def elastic_size(launch: Launch) -> Iterable[Finding]:
         )
     elif checked and size not in actual.sizes:
         message = (
-            f"{size:g} ranks is not a valid size for elasticity's batch of {plan.batch} "
+            f"A world size of {size:g} is not valid for elasticity's batch of {plan.batch} "
             f"({cap}, {limits}), so DeepSpeed raises ElasticityIncompatibleWorldSize."
         )
         if block.model_parallel > 1:
@@ -313,7 +313,7 @@ def elastic_size(launch: Launch) -> Iterable[Finding]:
     elif actual is not plan or size > block.max_gpus:
         changed = f" with a global batch of {actual.batch} instead of {plan.batch}"
         message = (
-            f"{size:g} ranks is not a valid size for elasticity ({limits}), but version 0.2 "
+            f"A world size of {size:g} is not valid for elasticity ({limits}), but version 0.2 "
             f"silently runs it{changed if actual.batch != plan.batch else ''}."
         )
         yield warning(message, f"{resize}, or widen min_gpus and max_gpus.", at)

@@ -59,7 +59,7 @@ def _wanted(facts: Facts, value: Any) -> str | None:
     if kind is None or (value is None and facts.get("nullable")):
         return None
     if kind in ("block", "dict"):
-        return None if isinstance(value, Block) else "an object of settings"
+        return None if isinstance(value, Block) else "a block of keys"
     if kind == "list":
         return None if isinstance(value, list) else "a list"
     typed: Any = CONVERTERS[kind](value)
@@ -86,7 +86,7 @@ def _lax_wanted(path: str, facts: Facts, value: Any) -> str | None:
         lenient = path.startswith(_TAKE_ANYTHING) and not facts.get("strict")
         lenient = lenient or (path == "timers" and isinstance(value, str | list))
         taken = legacy or lenient or (value is None and path in _TAKE_NULL)
-        return None if taken else "an object of settings"
+        return None if taken else "a block of keys"
     if path in _CHOICES and value is not None:
         choices, any_case = _CHOICES[path]
         text = str(value).lower() if any_case else str(value).removeprefix("torch.")
