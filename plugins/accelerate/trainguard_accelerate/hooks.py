@@ -5,10 +5,10 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trainguard.hookspecs import Framework, Guard, hookimpl
+from trainguard.hookspecs import Framework, Guard, WorkerStart, hookimpl
 
 if TYPE_CHECKING:
-    from trainguard.api import Command, Document, Launch, Rule, WorkerStart
+    from trainguard.api import Command, Document, Launch, Rule
 
 _WORKERS = "trainguard_accelerate.guards.workers"
 _FSDP_PLUGIN = "accelerate.utils.dataclasses:FullyShardedDataParallelPlugin"
