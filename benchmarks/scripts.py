@@ -7,9 +7,12 @@ import os
 import time
 import timeit
 
+from trainguard.engine.registry import load_registry
+from trainguard.launchers.names import launcher_names
+from trainguard.model.command import Placement
 from trainguard.model.files import Document
 from trainguard.model.settings import Origin
-from trainguard.shell.script import Cluster, read_script
+from trainguard.shell.script import read_script
 
 HEAD = """#!/bin/bash
 #SBATCH --nodes=4
@@ -33,7 +36,8 @@ def milliseconds(text: str) -> float:
     document, env = Document(text, Origin("job.sbatch", 1)), dict(os.environ)
 
     def read() -> None:
-        assert len(read_script(document, (), env, Cluster()).commands) == 1
+        launchers = launcher_names(load_registry())
+        assert len(read_script(document, (), env, Placement(), launchers).commands) == 1
 
     return 1000 * min(timeit.repeat(read, timer=time.process_time, number=3, repeat=7)) / 3
 

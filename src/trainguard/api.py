@@ -24,13 +24,15 @@ from trainguard.frameworks.values import (
     one_of,
     value_type,
 )
-from trainguard.model.command import Command, Placement, Word
+from trainguard.model.command import Command, Placement, Scheduler, Word
 from trainguard.model.files import Document, Files, InputError
 from trainguard.model.findings import Finding, Repair, error, note, warning
-from trainguard.model.holes import HOLE, has_hole, hole, shown
+from trainguard.model.holes import FIRST_HOST, HOLE, OWN_ADDRESS, described, has_hole, hole, shown
+from trainguard.model.job import Job, NodeCommand
 from trainguard.model.launch import Launch
 from trainguard.model.sections import Field, Section
 from trainguard.model.settings import NOWHERE, NotKnown, Origin, Setting, Settings, Unknown, derive
+from trainguard.reading.context import InputContext
 from trainguard.util.redaction import is_secret_name
 from trainguard.util.suggest import nearest_divisors, nearest_multiples, nearest_name
 from trainguard.util.wording import counted, either, listed
@@ -38,10 +40,12 @@ from trainguard.util.wording import counted, either, listed
 __all__ = [
     "CONFIG_NOT_FOUND",
     "CONFIG_SYNTAX",
+    "FIRST_HOST",
     "HOLE",
     "INTEGER",
     "NOWHERE",
     "NUMBER",
+    "OWN_ADDRESS",
     "TEXT",
     "Command",
     "CommandLine",
@@ -55,8 +59,11 @@ __all__ = [
     "Flag",
     "FlagProblem",
     "FlagTable",
+    "InputContext",
     "InputError",
+    "Job",
     "Launch",
+    "NodeCommand",
     "NotKnown",
     "Origin",
     "ParsedFlags",
@@ -66,6 +73,7 @@ __all__ = [
     "Releases",
     "Repair",
     "Rule",
+    "Scheduler",
     "ScriptSource",
     "Section",
     "Setting",
@@ -77,6 +85,7 @@ __all__ = [
     "boolean",
     "counted",
     "derive",
+    "described",
     "dest_of",
     "diagnostic",
     "either",

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trainguard.model.command import Command
     from trainguard.model.files import Document
     from trainguard.model.launch import Launch
+    from trainguard.reading.context import InputContext
     from trainguard.runtime.calls import Call
 
 hookspec = pluggy.HookspecMarker("trainguard")
@@ -34,6 +35,20 @@ class Framework(NamedTuple):
     package: str
     oldest: str
     newest: str
+
+
+class Launcher(NamedTuple):
+    """The names by which the shell reader recognises a launch, before any plugin has read it.
+
+    It then looks for typos in that command, and finds it behind a wrapper that it does not know.
+    """
+
+    # A program with any subcommand, such as "accelerate launch".
+    commands: tuple[str, ...] = ()
+    # The start of each module name that `python -m` may run in its place.
+    modules: tuple[str, ...] = ()
+    # Flags that name a config file which a program only reads, and never changes.
+    config_flags: tuple[str, ...] = ()
 
 
 class Guard(NamedTuple):
@@ -87,6 +102,23 @@ def trainguard_rules(launch: Launch | None) -> Iterable[Rule]:
 @hookspec
 def trainguard_guards() -> Iterable[Guard]:
     """Return the plugin's guards. Each gathers facts, calls `enforce` and applies the answer."""
+    raise NotImplementedError
+
+
+@hookspec
+def trainguard_launchers() -> Iterable[Launcher]:
+    """Return the names of the launchers and training tools that the plugin reads."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def trainguard_read_input(document: Document, context: InputContext) -> bool | None:
+    """Read a file that the user gave to `check`, such as a job spec or a recipe.
+
+    If its content shows that it is of the plugin's kind, add its launches with `context.read_job`,
+    `context.read_command` or `context.add_launch`, and return True. Otherwise return None. The core
+    comes last: it tries `trainguard_read_config`, and then reads the file as a shell script.
+    """
     raise NotImplementedError
 
 

@@ -15,8 +15,8 @@ import trainguard
 from tests.check import torchrun_oracle
 from tests.check.test_rules import PARSER
 from tests.support import processes
-from trainguard.builtin.torchrun_flags import LEGACY_FLAGS
 from trainguard.launchers.devices import parse_devices
+from trainguard.launchers.torchrun_flags import LEGACY_FLAGS
 
 pytestmark = pytest.mark.frameworks
 

@@ -54,7 +54,7 @@ def test_time_is_limited(monkeypatch):
     "value",
     [
         "$(echo $A | sed -E 's/(a*)*b//')",
-        "$(echo $A | grep 'a*a*a*a*a*a*a*a*a*b')",
+        "$(echo $A | grep 'a*a*a*a*a*a*a*a*a*[b]')",
         "${A##*a*a*a*a*a*a*a*a*b}",
         "$(seq 10000 65535 | sort | head -n 1)",
         "$(B=B; echo $((B)))",

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.shell import slurm_oracle
-from tests.support.scripts import findings, launch, launches, line
-from trainguard.shell.script import Cluster, read_command_line
+from tests.support.scripts import findings, launch, launches, line, surroundings
+from trainguard.shell.script import read_command_line
 
 
 def job(directives, body):
@@ -160,7 +160,7 @@ def test_mpirun(options, expected):
 
 def test_a_command_line_is_not_expanded_again():
     words = ["A=1", "srun", "-N2", "uv", "run", "torchrun", "$HOME *"]
-    (command,) = read_command_line(words, {}, Cluster(None, 8)).commands
+    (command,) = read_command_line(words, {}, *surroundings(gpus=8)).commands
     assert (line(command), command.env.value("A")) == ("$HOME *", "1")
     assert counts(command) == (2, 1, 8, None)
 

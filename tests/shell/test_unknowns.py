@@ -30,15 +30,21 @@ def empty_directory(tmp_path, monkeypatch):
         ("probe || exit 1; torchrun a", "a"),
         ("if probe; then T=2; else T=2; fi; torchrun $T", "2"),
         ("if probe; then T=2; else T=4; exit 1; fi; torchrun $T", "2"),
-        ("if probe; then T=2; else T=4; fi; torchrun $T", "${T_after_line_1}"),
-        ("A='--a 1'; probe && A+=' --b'; torchrun $A --c", "--a 1 ${A_after_line_1} --c"),
-        ('A=(--a 1); probe && A+=(--b); torchrun "${A[@]}"', "--a 1 ${A_after_line_1}"),
+        ("if probe; then T=2; else T=4; fi; torchrun $T", "<the value of T after line 1>"),
+        (
+            "A='--a 1'; probe && A+=' --b'; torchrun $A --c",
+            "--a 1 <the value of A after line 1> --c",
+        ),
+        ('A=(--a 1); probe && A+=(--b); torchrun "${A[@]}"', "--a 1 <the value of A after line 1>"),
         ("probe && T=2 && torchrun $T", "2"),
-        ("f() { T=1; probe && return; T=2; }\nf; torchrun $T", "${T_after_line_1}"),
+        ("f() { T=1; probe && return; T=2; }\nf; torchrun $T", "<the value of T after line 1>"),
         ("f() { probe && return; exit 1; }; f; torchrun a", "a"),
-        ("for i in 1 2; do T=$i; probe && break; done; torchrun $T", "${T_after_line_1_2}"),
+        (
+            "for i in 1 2; do T=$i; probe && break; done; torchrun $T",
+            "<the value of T after line 1>",
+        ),
         ("while true; do torchrun a && break; sleep 9; done", "a"),
-        ("D=<path to data>\ntorchrun $D <size>", "${path_to_data_at_line_1} ${size_at_line_2}"),
+        ("D=<path to data>\ntorchrun $D <size>", "<path to data at line 1> <size at line 2>"),
         ("P=$X/models/7b.json; torchrun ${P##*/} $(dirname $P)", "7b.json ${X}/models"),
         ("N=$X; torchrun $((0 && N)) $(echo N=$N | sed s/N/M/g)", "0 M=${X}"),
     ],
@@ -191,7 +197,10 @@ def test_a_file_is_made_afresh_after_rm(tmp_path):
 
 def test_a_submission_tool_may_rewrite_the_launchers_options():
     command = launch("python submit.py -- torchrun --nnodes 2 t.py --a '$LATER' --b 1")
-    assert line(command) == "${launcher_options} t.py --a ${job} --b 1"
+    assert (
+        line(command)
+        == "<the list of launcher options> t.py --a <a value of the submitted job> --b 1"
+    )
 
 
 def test_an_absent_file_is_certain_only_if_nothing_may_make_it(tmp_path):
@@ -207,7 +216,7 @@ def test_an_absent_file_is_certain_only_if_nothing_may_make_it(tmp_path):
     [
         ("nvidia-smi -L | grep -c '^GPU'", "4"),
         ("nvidia-smi -L | grep UUID | wc -l", "4"),
-        ("nvidia-smi -L | grep -c H100", "${output_of_grep}"),
+        ("nvidia-smi -L | grep -c H100", "<the output of grep>"),
         ("if command -v nvidia-smi >/dev/null; then nvidia-smi -L | wc -l; else echo 1; fi", "4"),
     ],
 )

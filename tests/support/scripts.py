@@ -3,10 +3,13 @@
 import os
 import subprocess
 
+from trainguard.engine.registry import load_registry
+from trainguard.launchers.names import launcher_names
+from trainguard.model.command import Placement
 from trainguard.model.files import Document
 from trainguard.model.holes import shown
-from trainguard.model.settings import Origin
-from trainguard.shell.script import Cluster, read_script
+from trainguard.model.settings import Origin, Setting
+from trainguard.shell.script import read_script
 
 # Stands in for a launcher: one record for each call, with the arguments and the variable E.
 _RECORDER = """#!/bin/bash
@@ -16,7 +19,17 @@ printf '%s\\0' "E=${E-unset}" "$@" $'\\1' >> "$RECORDS"
 
 def read(text, args=(), env=None, nodes=None, gpus=None):
     document = Document(text, Origin("job.sh", 1))
-    return read_script(document, args, env or {}, Cluster(nodes, gpus))
+    return read_script(document, args, env or {}, *surroundings(nodes, gpus))
+
+
+def surroundings(nodes=None, gpus=None):
+    """Return the placement and the launchers that `check` gives to the shell reader."""
+    placement = Placement()
+    if nodes:
+        placement = placement._replace(allocated_nodes=Setting("--nodes", nodes))
+    if gpus:
+        placement = placement._replace(gpus_per_node=Setting("--gpus-per-node", gpus))
+    return placement, launcher_names(load_registry())
 
 
 def launches(text, **options):

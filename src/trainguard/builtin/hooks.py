@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trainguard.hookspecs import Guard, hookimpl
+from trainguard.hookspecs import Guard, Launcher, hookimpl
 
 if TYPE_CHECKING:
     from trainguard.engine.rule import Rule
     from trainguard.model.command import Command
+    from trainguard.model.files import Document
     from trainguard.model.launch import Launch
+    from trainguard.reading.context import InputContext
 
 
 @hookimpl
@@ -29,6 +31,29 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
 
         modules.append(doctor_rules)
     return rules_in(*modules)
+
+
+@hookimpl
+def trainguard_launchers() -> list[Launcher]:
+    return [
+        Launcher(("torchrun",), ("torch.distributed",)),
+        Launcher(
+            ("accelerate launch", "accelerate-launch"), ("accelerate.commands",), ("--fsdp_config",)
+        ),
+        Launcher(
+            ("deepspeed",),
+            ("deepspeed",),
+            ("--deepspeed", "--deepspeed_config", "--deepspeed-config"),
+        ),
+    ]
+
+
+@hookimpl(trylast=True)
+def trainguard_read_input(document: Document, context: InputContext) -> bool:
+    from trainguard.builtin.inputs import read_input
+
+    read_input(document, context)
+    return True
 
 
 @hookimpl(trylast=True)

@@ -5,7 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from trainguard.builtin.torchrun_flags import (
+from trainguard.frameworks.flags import ParsedFlags, parse_flags
+from trainguard.launchers.devices import build_topology, visible_gpus
+from trainguard.launchers.python_command import launcher_arguments
+from trainguard.launchers.torchrun_flags import (
     LEGACY,
     LEGACY_FLAGS,
     TORCHRUN_FLAGS,
@@ -14,9 +17,6 @@ from trainguard.builtin.torchrun_flags import (
     split_endpoint,
     uses_file_store,
 )
-from trainguard.frameworks.flags import ParsedFlags, parse_flags
-from trainguard.launchers.devices import build_topology, visible_gpus
-from trainguard.launchers.python_command import launcher_arguments
 from trainguard.model.command import Command, Word
 from trainguard.model.holes import HOLE, has_hole
 from trainguard.model.launch import Launch
@@ -83,7 +83,8 @@ def _nodes(options: Settings, rendezvous: Rendezvous, command: Command) -> Setti
         # An elastic job takes as many nodes as turn up.
         if not placement.spawner:
             return least if placement.batch else max(least, min(placement.nodes.value, most))
-        return max(least, min(placement.nodes.value * placement.tasks_per_node.value, most))
+        hosts = placement.allocated_nodes if placement.accompanied else placement.nodes
+        return max(least, min(hosts.value * placement.tasks_per_node.value, most))
 
     return _option(options, "nnodes", "1").convert(count)
 
@@ -134,7 +135,9 @@ def _endpoint(endpoint: Setting[str]) -> tuple[Setting[str | None], Setting[int]
         port = host if HOLE.fullmatch(host) else "29400"
     number = endpoint.holding(port).convert(int)
     address: Setting[str | None] = endpoint.holding(host or "localhost")
-    # The word varies as a whole, so one part is to blame only if the other is plain text.
-    address.varies &= has_hole(host) and not has_hole(port)
+    # Only the whole word is known to vary. A part varies if the other one cannot.
+    address.varies &= not has_hole(port) and (
+        has_hole(host) or not host.startswith(("localhost", "127."))
+    )
     number.varies &= has_hole(port) and not has_hole(host)
     return address, number

@@ -1,6 +1,15 @@
 """What every launcher's reader shares."""
 
+from trainguard.launchers.addresses import is_loopback
 from trainguard.launchers.devices import build_topology, visible_gpus
-from trainguard.launchers.python_command import launcher_arguments
+from trainguard.launchers.python_command import invocation, launcher_arguments
+from trainguard.launchers.torchrun_flags import TORCHRUN_FLAGS
 
-__all__ = ["build_topology", "launcher_arguments", "visible_gpus"]
+__all__ = [
+    "TORCHRUN_FLAGS",
+    "build_topology",
+    "invocation",
+    "is_loopback",
+    "launcher_arguments",
+    "visible_gpus",
+]

@@ -9,7 +9,9 @@ from trainguard.model.command import Placement
 from trainguard.model.settings import Setting, Settings, derive
 from trainguard.model.topology import Rendezvous, Topology
 
-_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+# In torch's order of precedence on ROCm. A CUDA build of torch ignores the other two.
+_CUDA_MASK = "CUDA_VISIBLE_DEVICES"
+_MASKS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", _CUDA_MASK)
 
 
 class DeviceList(NamedTuple):
@@ -43,20 +45,27 @@ def parse_devices(text: str, present: int | None) -> DeviceList:
     return DeviceList(tuple(devices))
 
 
-def device_mask(env: Settings) -> Setting[str] | None:
-    """The variable that hides GPUs, if one is known to be set."""
-    return next((env[name] for name in _MASKS if name in env), None)
+def device_mask(env: Settings, placement: Placement) -> Setting[str] | None:
+    """Return the variable that hides GPUs, if one is known to be set."""
+    cuda = env.entries.get(_CUDA_MASK)
+    rocm = next((env[name] for name in _MASKS if name in env), None)
+    if placement.gpu_vendor == "nvidia" or rocm is None:
+        return cuda
+    if placement.gpu_vendor == "amd" or cuda is None:
+        return rocm
+    # Either may apply, so take the one that shows more GPUs and can cause no false alarm.
+    return max(cuda, rocm, key=lambda mask: (not mask.known, str(mask.raw).count(",")))
 
 
 def granted_gpus(placement: Placement) -> Setting[int]:
-    """The GPUs that one task has, before any variable hides some."""
+    """Return how many GPUs one task has, before any variable hides some."""
     return placement.gpus_per_task or placement.gpus_per_node
 
 
 def visible_gpus(placement: Placement, env: Settings) -> Setting[int]:
-    """How many GPUs one task sees, named after whatever decides it."""
+    """Return how many GPUs one task sees. The setting is named after what decides that."""
     granted = granted_gpus(placement)
-    mask = device_mask(env)
+    mask = device_mask(env, placement)
     if mask is None:
         return granted
     present = granted.value if granted.known else None

@@ -1,4 +1,4 @@
-"""A training program with no launcher of its own: alone, or as the tasks of srun or mpirun."""
+"""A training program with no launcher of its own: alone, or as the tasks of a scheduler."""
 
 from __future__ import annotations
 
@@ -15,7 +15,6 @@ _TRAINING_NAME = (
     r"train|tun(e|ing)|(?<![a-z])(sft|dpo|ppo|grpo|kto|orpo|rlhf|lora|clm|mlm)(?![a-z])"
 )
 _TRAINING_FLAG = r"--?(lr|learning.rate|[\w-]*epochs?|max.steps|[\w-]*batch.size)(=|$)"
-_TASK_COUNTS = {"srun": "SLURM_STEP_NUM_TASKS", "mpirun": "OMPI_COMM_WORLD_SIZE"}
 _TOOLS = ("pip", "venv", "ensurepip", "pytest", "build", "setup.py", "tensorboard", "trainguard")
 
 
@@ -39,7 +38,7 @@ def read_bare(command: Command, launch: Launch) -> bool | None:
     topology = build_topology(placement, command.env, nodes, ranks)
     if placement.spawner and not topology.world_size.known:
         # `-np 6` gives the ranks, however they are spread.
-        total = command.env.setting(_TASK_COUNTS[placement.spawner]).convert(int)
+        total = command.env.setting(placement.scheduler.task_count_variable).convert(int)
         if total.known:
             world = Setting("world size", total.value, total.origin, given=False)
             topology = topology._replace(world_size=world)
@@ -79,7 +78,10 @@ def looks_like_training(program: Command) -> bool:
 def is_launch(launch: Launch) -> bool:
     """Whether something other than a name shows that a command is a training job."""
     recognized = launch.frameworks or launch.reader_findings or launch.noticed or launch.tool
-    if recognized or launch.launcher not in ("python", "srun", "mpirun"):
+    if recognized or launch.launcher not in ("python", launch.placement.spawner):
         return True
     placement = launch.placement
+    if placement.scheduler.starts_all_nodes:
+        # Every command of the job runs on all nodes, even one that only downloads data.
+        return False
     return bool(placement.spawner) and (placement.nodes.raw, placement.tasks_per_node.raw) != (1, 1)

@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from trainguard.model.command import Command, Word
-from trainguard.model.holes import HOLE
+from trainguard.model.holes import HOLE, mentions
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?|\ufdd0\w*python\w*\ufdd1", re.IGNORECASE)
 
@@ -63,7 +63,6 @@ def launcher_arguments(command: Command, executable: str, *modules: str) -> tupl
     if found.is_module:
         return found.arguments if found.name in modules else None
     # `$(which deepspeed)` is a hole that is named after the command.
-    named = HOLE.fullmatch(found.name)
-    if found.name == executable or (named and named[1].strip("_") == f"which_{executable}"):
+    if found.name == executable or mentions(found.name, f"the path of {executable}"):
         return found.arguments
     return None

@@ -33,12 +33,38 @@ class Word(NamedTuple):
         return Setting(name, self.text, self.origin, varies=self.varies)
 
 
-class Placement(NamedTuple):
-    """Where copies of a command run."""
+class Scheduler(NamedTuple):
+    """How the nodes of a job are started and numbered. The defaults describe Slurm and srun."""
 
-    # "srun" or "mpirun" if one of them starts the copies.
+    # A shell expression for the index of the node that expands it.
+    node_rank: str = "$SLURM_NODEID"
+    # A shell expression or a name for the first node.
+    first_node: str = '$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)'
+    # The command that starts `{}` once on each node.
+    on_each_node: str = "srun {}"
+    # The advice for a job that starts too many tasks on a node, without its full stop.
+    one_task_per_node: str = "Give srun --ntasks-per-node=1"
+    # The variables that hold a task's index and the number of tasks.
+    task_rank_variable: str = "SLURM_PROCID"
+    task_count_variable: str = "SLURM_STEP_NUM_TASKS"
+    # Whether each task may be shown other GPUs than its neighbours on the node.
+    assigns_gpus: bool = True
+    # Whether tasks can learn the first node's address without MASTER_ADDR, as they can from MPI.
+    shares_address: bool = False
+    # Whether the scheduler itself runs the command on every node, as Kubernetes does.
+    starts_all_nodes: bool = False
+    # Whether a job of one node may be meant to join jobs that are submitted separately.
+    jobs_may_join: bool = True
+    # The path of the file that names a host for each slot. mpirun uses it by default.
+    hostfile: str | None = None
+
+
+class Placement(NamedTuple):
+    """Where the copies of a command run."""
+
+    # What starts several copies, such as "srun" or "Kubernetes". Only messages use the name.
     spawner: str | None = None
-    # Whether the script is a Slurm batch script, which runs once, on the first node.
+    # Whether the script is a batch script, which runs once, on the first node.
     batch: bool = False
     allocated_nodes: Setting[int] = UNKNOWN_NODE_COUNT
     # The nodes that run this command. Unknown for a plain script, which its user may start on each.
@@ -54,6 +80,9 @@ class Placement(NamedTuple):
     memory_per_node: int | None = None
     # The GPU type that the job asks for, as the user wrote it.
     gpu_model: Setting[str] | None = None
+    # "nvidia" or "amd", if the GPU model is known.
+    gpu_vendor: str | None = None
+    scheduler: Scheduler = Scheduler()
 
     def anywhere(self) -> Placement:
         """Return the placement of a command that runs on such nodes, but on an unknown number."""
@@ -61,6 +90,7 @@ class Placement(NamedTuple):
             gpus_per_node=self.gpus_per_node,
             memory_per_node=self.memory_per_node,
             gpu_model=self.gpu_model,
+            scheduler=self.scheduler,
         )
 
 
@@ -76,7 +106,7 @@ class PythonEnvironment(NamedTuple):
 
 
 class Command(NamedTuple):
-    """`env` holds the exported variables as the first task sees them."""
+    """One command. `env` holds the exported variables as the first task sees them."""
 
     words: tuple[Word, ...]
     env: Settings
@@ -84,8 +114,12 @@ class Command(NamedTuple):
     placement: Placement = Placement()
     # The statements that led to it, from the inside out, such as `eval $CMD` or a function call.
     callers: tuple[Origin, ...] = ()
-    # The words of the commands that were just put in the background, and so run at the same time.
-    alongside: tuple[tuple[Word, ...], ...] = ()
+    # The numbers of the commands that were just put in the background, and so run at the same time.
+    alongside: tuple[int, ...] = ()
+    # Identifies the command within its script.
+    number: int = 0
+    # The holes of the variables that the script has used so far, and that nothing has set.
+    unset_variables: frozenset[str] = frozenset()
     python: PythonEnvironment = PythonEnvironment()
     # What the script read from other files. It may hold secrets, so it must not be printed.
     file_texts: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The files that a launch will see: those on disk, under those that its script writes."""
+"""The files that a launch will see: those on disk, and those that its script writes."""
 
 from __future__ import annotations
 
@@ -52,11 +52,16 @@ def load(path: str) -> Document:
             data = file.read(min(status.st_size or MAX_FILE_BYTES, MAX_FILE_BYTES) + 1)
     except (OSError, ValueError) as error:
         raise InputError(f"{shown_path}: {getattr(error, 'strerror', error)}") from None
+    return document_of(data, shown_path)
+
+
+def document_of(data: bytes, name: str) -> Document:
+    """Decode the contents of a file. Raises InputError if they are too large or not text."""
     if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{shown_path}: larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        raise InputError(f"{name}: larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
     if b"\0" in data:
-        raise InputError(f"{shown_path}: holds NUL bytes, so it is binary or UTF-16, not UTF-8")
-    return Document(data.decode("utf-8", "surrogateescape"), Origin(shown_path, 1))
+        raise InputError(f"{name}: holds NUL bytes, so it is binary or UTF-16, not UTF-8")
+    return Document(data.decode("utf-8", "surrogateescape"), Origin(name, 1))
 
 
 class Files(NamedTuple):
@@ -74,20 +79,24 @@ class Files(NamedTuple):
     tree: WorkdirGuess | None = None
     # The absolute paths that the script has made with `mkdir` so far.
     folders: frozenset[str] = frozenset()
+    # Collects the absolute paths that plugins have asked `read` for.
+    opened: set[str] | None = None
 
     def resolve(self, path: str) -> str:
         # A leading hole may itself be an absolute path.
         return os.path.normpath(path if HOLE.match(path) else os.path.join(self.cwd, path))
 
     def locate(self, path: str) -> str:
-        """As `resolve`, but a path that leads nowhere may be followed from the script's tree."""
+        """Like `resolve`, but also look for a missing file from the folders around the script."""
         full = self.resolve(path)
         if self.tree is None or full in self.written or has_hole(full) or os.path.exists(full):
             return full
         return self.tree.relocated(path, self.cwd) or full
 
     def read(self, path: str) -> Document | None:
-        """The file, or None if it is certainly absent. Raises NotKnown if neither is certain."""
+        """Return the file, or None if it is certainly absent. Otherwise raise NotKnown."""
+        if self.opened is not None:
+            self.opened.add(self.resolve(path))
         full = self.locate(path)
         written = self.written.get(full)
         if isinstance(written, Unknown):
@@ -111,18 +120,18 @@ class Files(NamedTuple):
         return None
 
     def text_at_hand(self, path: str) -> str | None:
-        """For a file that only informs a rule, such as the training script."""
+        """Return the text of a file that only informs a rule, or None if it cannot be read."""
         try:
-            document = self.read(path)
+            document = self._replace(opened=None).read(path)
         except NotKnown:
             return None
         return document.text if document else None
 
     def read_default(self, path: str) -> Document | None:
-        """As `read`, for a default that is usually absent, and is believed to be if it is here."""
+        """Read a default config. If it is absent here, assume that it is absent for the job."""
         return self._replace(doubt=None, tree=None).read(path)
 
     def lookalike(self, path: str) -> str | None:
-        """For a path that is absent, the file nearby that was probably meant."""
+        """Return the nearby file that was probably meant by a path that does not exist."""
         found = (self.tree or WorkdirGuess(self.cwd)).lookalike(path, self.cwd)
         return found and short_path(found)

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from trainguard.model.holes import HOLE, has_hole, shown
+from trainguard.model.holes import HOLE, description, has_hole, shown
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -35,7 +35,18 @@ class Unknown(NamedTuple):
         label = found[1] if found else "?"
         remedy = f"export {label} before checking" if label.isupper() else None
         remedy = "give the script's arguments after --" if label.isdigit() else remedy
-        return cls(f"the value of ${{{label}}} is not known", remedy)
+        if phrase := description(label):
+            unknown = UnknownText(f"{phrase} is not known before the job runs")
+        else:
+            unknown = UnknownText(f"the value of ${{{label}}} is not known", remedy)
+        unknown.text = text
+        return unknown
+
+
+class UnknownText(Unknown):
+    """An unknown value that comes from a text with holes. It keeps that text."""
+
+    text = ""
 
 
 class NotKnown(Exception):

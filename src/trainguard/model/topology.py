@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from trainguard.model.command import UNKNOWN_GPU_COUNT, UNKNOWN_NODE_COUNT
-from trainguard.model.settings import Setting, Unknown
+from trainguard.model.settings import NotKnown, Setting, Unknown
 
+MAX_RANKS = 2**20
 _UNKNOWN_RANKS = Unknown("the number of ranks is not known", "check the script that launches it")
 
 
@@ -46,6 +47,8 @@ class Topology(NamedTuple):
         if self.listed_nodes is not None:
             return self.listed_nodes
         size = self.ranks_per_node.value
+        if max(size, 1) * max(self.nodes.value, 1) > MAX_RANKS:
+            raise NotKnown(Unknown(f"the job has more than the limit of {MAX_RANKS:,} ranks"))
         visible = (self.visible_gpus.value,) * size
         starts = (node * size for node in range(self.nodes.value))
         return tuple(Node(tuple(range(start, start + size)), visible) for start in starts)

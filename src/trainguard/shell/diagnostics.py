@@ -16,7 +16,7 @@ SPACE_AFTER_BACKSLASH = diagnostic(
 COMMENT_IN_CONTINUATION = diagnostic(
     "shell-comment-in-continuation",
     "error",
-    """A comment stands between the lines of a launch command.
+    """There is a comment between the lines of a launch command.
 
     A comment ends the command, even if it ends in a backslash itself, so the launch starts without
     the arguments below it. Move the comment, or keep the arguments in an array, where comments are
@@ -30,19 +30,19 @@ MISSING_BACKSLASH = diagnostic(
     """A line of flags follows a launch command and is not joined to it.
 
     The launch starts without those flags, and bash then tries to run them as a command. Add the
-    backslash, and leave no blank line after it. Flags that a blank line sets apart from a finished
-    command are a warning.
+    backslash, and leave no blank line after it. If a blank line separates the flags from a complete
+    command, this is a warning.
     """,
 )
 
 ASSIGNMENT_AS_COMMAND = diagnostic(
     "shell-assignment-as-command",
     "error",
-    """`NAME=value` stands where the name of a launch's program should.
+    """`NAME=value` is in the place where bash expects the name of a program.
 
-    Bash takes it for an assignment only where it is written at the start of a command. Out of a
-    variable, as in `CMD="A=1 torchrun ..."; $CMD`, or after `srun`, it is looked up as a program
-    and not found. Put `env` before it, or export it.
+    Bash treats it as an assignment only if it is written at the start of a command. If it comes
+    from a variable, as in `CMD="A=1 torchrun ..."; $CMD`, or follows `srun`, it is looked up as a
+    program and not found. Put `env` before it, or export it.
     """,
 )
 
@@ -51,7 +51,7 @@ SPACED_ASSIGNMENT = diagnostic(
     "error",
     """An assignment has a space next to its `=`.
 
-    Bash takes `GPUS = 8` for a command, does not find it, and goes on without the value. It is an
+    Bash treats `GPUS = 8` as a command, does not find it, and continues without the value. It is an
     error if the script needs the variable and nothing else has set it, and otherwise a warning.
     """,
 )
@@ -59,11 +59,11 @@ SPACED_ASSIGNMENT = diagnostic(
 LOOKALIKE_CHARACTER = diagnostic(
     "shell-lookalike-character",
     "error",
-    """A launch command holds a typographic dash, space or quote in place of the plain one.
+    """A launch command contains a typographic dash, space or quote instead of the plain one.
 
-    They come with text that is pasted from a web page or a document. To bash and to the program
-    they are letters, so the flag is not seen as one. Curly quotes stay in the value, which is a
-    warning. Retype the character.
+    Such characters come with text that is pasted from a web page or a document. Bash and the
+    program treat them as letters, so the flag is not recognised. Curly quotes stay in the value,
+    which is a warning. Retype the character.
     """,
 )
 
@@ -95,7 +95,7 @@ BYTE_ORDER_MARK = diagnostic(
     """A script starts with a byte-order mark.
 
     The mark hides the `#!` line, so sbatch refuses the script. Bash fails on the first line and
-    goes on, which is a warning. Save the file as UTF-8 without the mark.
+    continues, which is a warning. Save the file as UTF-8 without the mark.
     """,
 )
 
@@ -105,7 +105,7 @@ SHELL_SYNTAX = diagnostic(
     """A script has a syntax error after a launch.
 
     Bash runs the commands before the error and then stops with a failure. `bash -n FILE` shows it
-    too. An error before any launch makes the file unusable input instead.
+    too. If the error comes before any launch, trainguard refuses the file instead.
     """,
 )
 
@@ -122,7 +122,7 @@ SLURM_NO_INTERPRETER = diagnostic(
 SLURM_DIRECTIVE_IGNORED = diagnostic(
     "slurm-directive-ignored",
     "warning",
-    """An `#SBATCH` line for nodes, tasks or GPUs is one that sbatch does not read.
+    """sbatch does not read an `#SBATCH` line that asks for nodes, tasks or GPUs.
 
     sbatch reads only lines that start with exactly `#SBATCH`, and stops at the first that is
     neither blank nor a comment. The job then gets the default instead. A late line is not reported
@@ -143,7 +143,7 @@ SLURM_DIRECTIVE_VARIABLE = diagnostic(
 SLURM_DIRECTIVE_INVALID = diagnostic(
     "slurm-directive-invalid",
     "error",
-    """An `#SBATCH` line holds a word that is neither an option nor its value.
+    """An `#SBATCH` line contains a word that is neither an option nor its value.
 
     sbatch refuses the script with "Invalid directive found in batch script". The usual causes are
     spaces around `=`, a job name with a space, and a comment that does not start with `#`. It also
@@ -157,8 +157,8 @@ SLURM_TASK_COUNT = diagnostic(
     "error",
     """`--ntasks` is more than `--nodes` times `--ntasks-per-node`.
 
-    The three cannot all hold. sbatch refuses the job with "Requested node configuration is not
-    available". Leave `--ntasks` out, and Slurm works it out.
+    The three options contradict each other. sbatch refuses the job with "Requested node
+    configuration is not available". Remove `--ntasks`, and Slurm computes it.
     """,
 )
 
@@ -167,7 +167,7 @@ SLURM_STEP_EXCEEDS_JOB = diagnostic(
     "error",
     """`srun` asks for more nodes or GPUs than the job has.
 
-    A step runs inside its job's allocation, so srun fails at once, after the job has queued. Leave
-    `--nodes` and `--gres` off the step, and it takes all that the job has.
+    A step runs inside its job's allocation, so srun fails at once, after the job has queued. Remove
+    `--nodes` and `--gres` from the step, and it uses everything that the job has.
     """,
 )

@@ -1,21 +1,23 @@
-"""Variables that hide GPUs, or that cut or slow the links between them."""
+"""Rules about variables that hide GPUs, or that break or slow the links between them."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
 
+from trainguard.builtin.rules.topology import tasks_are_ranks
 from trainguard.engine.rule import rule
 from trainguard.launchers.devices import device_mask, granted_gpus, parse_devices
 from trainguard.model.findings import Finding, error, note, warning
 from trainguard.model.launch import Launch
+from trainguard.util.wording import counted
 
 _ON = r"0*[1-9]\d*"
 # Variable, the values that do harm, whether only between nodes, and the harm. All are in the
 # "Environment Variables" page of NCCL's user guide.
 _SLOW_TRANSPORTS = (
     ("NCCL_IB_DISABLE", _ON, True, "turns NCCL's own InfiniBand and RoCE transport off"),
-    ("NCCL_NET", "(?i)socket", True, "sends traffic over IP sockets in place of RDMA"),
+    ("NCCL_NET", "(?i)socket", True, "sends traffic over IP sockets instead of RDMA"),
     ("NCCL_NET_GDR_LEVEL", "0|LOC", True, "turns GPUDirect RDMA off"),
     ("NCCL_P2P_DISABLE", "1", False, "keeps GPUs from reaching each other over NVLink or PCIe"),
     ("NCCL_P2P_LEVEL", "0|LOC", False, "keeps GPUs from reaching each other directly"),
@@ -31,11 +33,11 @@ _SLOW_TRANSPORTS = (
 def visible_devices_invalid(launch: Launch) -> Iterable[Finding]:
     """CUDA_VISIBLE_DEVICES does not show the GPUs that it seems to list.
 
-    The list is separated by commas and has no ranges. CUDA drops everything from the first entry
-    that is not a GPU of the node, and a repeated entry hides them all. Under Slurm, a job's GPUs
-    are usually numbered from 0, whichever they are on the node.
+    The list is separated by commas and cannot contain ranges. CUDA ignores the first entry that is
+    not a GPU of the node, and all entries after it. A repeated entry hides all GPUs. Under Slurm, a
+    job's GPUs are usually numbered from 0, even if they have other numbers on the node.
     """
-    mask = device_mask(launch.env)
+    mask = device_mask(launch.env, launch.placement)
     if launch.launcher is None or mask is None or not (mask.known and mask.given):
         return
     text, topology = str(mask.value), launch.topology
@@ -49,20 +51,21 @@ def visible_devices_invalid(launch: Launch) -> Iterable[Finding]:
         cause = f"lists GPU {entry}, but {granted} numbers them 0 to {granted.value - 1}"
         fix = f"List only GPUs from 0 to {granted.value - 1}, or leave the variable unset."
     elif entry and (re.search(r"(?<![-\d])\d", entry) or entry.lower() == "all"):
-        cause = f"holds {entry!r}, which is not a GPU's number"
+        cause = f"contains {entry!r}, which is not the number of a GPU"
     elif text[:1].isdigit() and (run := re.search(r"(?<![^,])\s*(\d+[^\d,]+\d[^,]*)", text)):
-        cause = f"holds {run[1]!r}, of which CUDA reads only the first number"
+        cause = f"contains {run[1]!r}, and CUDA reads only the first number of that"
     else:
         return
     ranks = topology.ranks_per_node
-    if ranks.known and ranks.value > shown > 0 and launch.launcher != launch.placement.spawner:
-        return  # ranks-exceed-gpus says it
+    if ranks.known and ranks.value > shown > 0 and not tasks_are_ranks(launch):
+        return  # ranks-exceed-gpus reports it
     # Slurm numbers GPUs from 0 only where it confines them.
     unconfined = listed.cause == "absent" and launch.placement.batch
-    outcome = f"only {shown} {'is' if shown == 1 else 'are'}" if shown else "no GPU is"
-    other = " or, where Slurm does not confine jobs, the job may take another job's" * unconfined
+    outcome = f"The job sees only {counted(shown, 'GPU')}." if shown else "The job sees no GPU."
+    if unconfined:
+        outcome += " If the scheduler does not confine jobs, it may use another job's GPUs instead."
     report = warning if shown or unconfined else error
-    yield report(f"{mask} {cause}, so {outcome} visible{other}.", fix, mask)
+    yield report(f"{mask} {cause}. {outcome}", fix, mask)
 
 
 @rule(
@@ -71,11 +74,11 @@ def visible_devices_invalid(launch: Launch) -> Iterable[Finding]:
     evidence="NCCL's user guide on NCCL_SOCKET_IFNAME",
 )
 def nccl_loopback_interface(launch: Launch) -> Iterable[Finding]:
-    """NCCL is confined to an interface that does not leave the node.
+    """NCCL is limited to a network interface that cannot reach other nodes.
 
-    NCCL sets every connection up over the interfaces in `NCCL_SOCKET_IFNAME`, even where the data
-    goes over InfiniBand. With only `lo`, ranks on other hosts cannot connect. It is a note where
-    the job may run on one host, and for `docker0`, which is rarely routed.
+    NCCL opens every connection over the interfaces in `NCCL_SOCKET_IFNAME`, even if the data then
+    goes over InfiniBand. With only `lo`, ranks on other hosts cannot connect. This is a note if the
+    job may run on one host, and for `docker0`, which some sites route between hosts.
     """
     if launch.launcher is None or "NCCL_SOCKET_IFNAME" not in launch.env:
         return
@@ -85,8 +88,8 @@ def nccl_loopback_interface(launch: Launch) -> Iterable[Finding]:
     hosts = placement.nodes if placement.spawner else placement.allocated_nodes
     certain = chosen.value.endswith("lo") and hosts.known and hosts.value > 1
     yield (error if certain else note)(
-        f"{chosen} confines NCCL to an interface within each host, so ranks on different hosts "
-        f"of {launch.topology.nodes} cannot connect.",
+        f"{chosen} limits NCCL to an interface inside each host. With {launch.topology.nodes}, "
+        "the ranks on different hosts cannot connect.",
         "Name the cluster's interface, or exclude the local ones: NCCL_SOCKET_IFNAME=^lo,docker.",
         chosen,
     )
@@ -109,7 +112,9 @@ def nccl_transport_disabled(launch: Launch) -> Iterable[Finding]:
             count = topology.nodes if between_nodes else topology.ranks_per_node
             if count.known and count.value > 1:
                 fix = f"Unset {name}, unless this cluster lacks the transport or needs it off."
-                yield note(f"{launch.env[name]} {harm}.", fix, launch.env[name])
+                yield note(
+                    f"{launch.env[name]} {harm}, which may slow the job.", fix, launch.env[name]
+                )
 
 
 @rule("cuda-launch-blocking", "note")

@@ -1,33 +1,29 @@
-"""How the launchers of a job find and number each other."""
+"""Rules about how the launchers of a job find each other and number their nodes."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainguard.builtin.rules.topology import own_rank_example, several_nodes, stated
+from trainguard.builtin.rules.topology import (
+    may_join_other_jobs,
+    own_rank_example,
+    several_nodes,
+    stated,
+)
 from trainguard.builtin.torchrun import TORCHRUN
 from trainguard.engine.rule import rule
+from trainguard.launchers.addresses import is_loopback, is_own_host
 from trainguard.model.findings import Finding, error, note
-from trainguard.model.holes import has_hole, hole
+from trainguard.model.holes import RANDOM_VALUE, described, mentions
 from trainguard.model.launch import Launch
-from trainguard.model.settings import Setting
+from trainguard.model.settings import Setting, UnknownText
 from trainguard.model.topology import Rendezvous
-
-_LOOPBACK = r"(?i)localhost|127\.[\d.]+|0\.0\.0\.0|::1"
-NODE_ZERO = (
-    "the first node's name, which under Slurm is "
-    '$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)'
-)
-
-
-def is_loopback(address: object) -> bool:
-    return isinstance(address, str) and bool(re.fullmatch(_LOOPBACK, address))
 
 
 def _spawned_on_hosts(launch: Launch) -> bool:
-    """Whether srun or mpirun runs this one command on several hosts."""
+    """Return whether this one command is started on several hosts."""
     return bool(launch.placement.spawner) and launch.placement.nodes.raw != 1
 
 
@@ -35,78 +31,81 @@ def _spawned_on_hosts(launch: Launch) -> bool:
 def node_rank_repeated(launch: Launch) -> Iterable[Finding]:
     """Every node of a static rendezvous gets the same node rank.
 
-    Each then waits for peers that never come, until the rendezvous times out. The usual cause is
-    `srun launcher --node_rank $SLURM_NODEID`: the batch shell expands the variable to 0 before srun
-    starts. Others are one Accelerate YAML for all nodes, and a loop of `srun` or `ssh` that never
-    changes the rank. Let each node expand the variable, inside `bash -c '...'`, or pass
-    `--rdzv_backend c10d`, which numbers the nodes itself.
+    Each node then waits for the other ranks, which never come, until the rendezvous times out. The
+    usual cause is `srun launcher --node_rank $SLURM_NODEID`: the batch script expands the variable
+    to 0 before srun starts. Other causes are one config file for all nodes, a job spec that gives
+    no node rank, and a loop over `srun` or `ssh` that never changes the rank.
+
+    Let each node expand the variable, inside `bash -c '...'`. Or pass `--rdzv_backend c10d`, which
+    numbers the nodes itself.
     """
-    meeting = launch.topology.rendezvous
-    if meeting is None or meeting.backend.raw == "c10d" or meeting.node_rank.varies:
+    rendezvous = launch.topology.rendezvous
+    if rendezvous is None or rendezvous.backend.raw == "c10d" or rendezvous.node_rank.varies:
         return
-    rank, nodes, placement = meeting.node_rank, launch.topology.nodes, launch.placement
-    if twin := _twin(launch, meeting):
+    rank, nodes, placement = rendezvous.node_rank, launch.topology.nodes, launch.placement
+    at = rank if rank.given else nodes
+    if other := _background_launcher_with_same_rank(launch, rendezvous):
         yield error(
-            f"{stated(rank)} is also the rank of the launcher that line {twin.origin.line} has "
-            f"put in the background, so the rendezvous of {nodes} never completes.",
+            f"{stated(rank)} is also the rank of the launcher that line {other.origin.line} starts "
+            f"in the background. The rendezvous of {nodes} never completes, so the job hangs.",
             f"Give each node its own {rank.name}, from 0 to {nodes.value - 1}.",
-            rank if rank.given else nodes,
+            at,
         )
         return
     if not placement.spawner and (rank.given or placement.batch):
         return
-    if not several_nodes(launch) or meeting.backend.value != "static":
+    if not several_nodes(launch) or rendezvous.backend.value != "static":
         return
     if not placement.spawner:
         message = f"{nodes} is given, but {rank.name} is not, so this node is rank {rank.value}."
         yield note(message, f"Give each node its own {rank.name}.", nodes)
     elif _spawned_on_hosts(launch) or placement.tasks_per_node.value > 1:
+        fix = f"Give each node its own rank, as in {own_rank_example(launch)}"
+        if not rank.name.isupper():  # a tool that takes variables has no such flag
+            fix += ", or pass --rdzv_backend c10d on the command line"
         yield error(
-            f"{stated(rank)} makes every launcher that {placement.spawner} starts node "
-            f"{rank.value} of {nodes}, so the static rendezvous never completes and the job hangs.",
-            f"Let each node expand its own rank, as in {own_rank_example(launch)}, or pass "
-            "--rdzv_backend c10d on the command line.",
-            rank if rank.given else nodes,
+            f"Every launcher that {placement.spawner} starts gets {stated(rank)}. With {nodes}, "
+            f"each one acts as node {rank.value} and waits for the others, so the job hangs.",
+            f"{fix}.",
+            at,
         )
 
 
-def _twin(launch: Launch, meeting: Rendezvous) -> Launch | None:
-    """A launcher that the script runs at the same time, for the same seat of one rendezvous."""
-    others = launch.alongside
-    nodes, seat = launch.topology.nodes, _seat(meeting)
-    if not others or not nodes.known or nodes.value < 2 or meeting.backend.raw != "static":
+def _background_launcher_with_same_rank(launch: Launch, own: Rendezvous) -> Launch | None:
+    nodes = launch.topology.nodes
+    if not launch.alongside or not nodes.known or nodes.value < 2 or own.backend.raw != "static":
         return None
     # An address with holes is still text, and equal text is the same host.
-    if not (
-        meeting.node_rank.known and meeting.port.known and isinstance(meeting.address.raw, str)
-    ):
+    if not (own.node_rank.known and own.port.known and isinstance(own.address.raw, str)):
         return None
-    met = ((each, each.topology.rendezvous) for each in others)
-    return next((each for each, theirs in met if theirs and _seat(theirs) == seat), None)
+    for other in launch.alongside:
+        if (theirs := other.topology.rendezvous) and _identity(theirs) == _identity(own):
+            return other
+    return None
 
 
-def _seat(meeting: Rendezvous) -> tuple[object, ...]:
-    return meeting.backend.raw, meeting.address.raw, meeting.port.raw, meeting.node_rank.raw
+def _identity(each: Rendezvous) -> tuple[object, ...]:
+    return each.backend.raw, each.address.raw, each.port.raw, each.node_rank.raw
 
 
 @rule("node-rank-out-of-range", "error")
 def node_rank_out_of_range(launch: Launch) -> Iterable[Finding]:
-    """The node rank is not one of 0 to N-1.
+    """The node rank is not between 0 and the number of nodes minus one.
 
-    A static rendezvous numbers its N nodes from 0, and node 0 hosts the store. With any other
-    number a seat stays empty, and the launchers wait for it until they time out.
+    A static rendezvous numbers its nodes from 0, and node 0 hosts the store. With any other number,
+    one rank is missing, and the launchers wait for it until they time out.
     """
-    meeting, nodes = launch.topology.rendezvous, launch.topology.nodes
-    if not (launch.launcher and meeting) or meeting.backend.raw != "static":
+    rendezvous, nodes = launch.topology.rendezvous, launch.topology.nodes
+    if not (launch.launcher and rendezvous) or rendezvous.backend.raw != "static":
         return
-    rank = meeting.node_rank
+    rank = rendezvous.node_rank
     # A rank that comes from the scheduler is in range, and torchrun alone on a node needs none.
-    if not rank.known or rank.value == 0 or (nodes.raw == 1 and not meeting.port.given):
+    if not rank.known or rank.value == 0 or (nodes.raw == 1 and not rendezvous.port.given):
         return
     if not 0 <= rank.value < nodes.value:
         yield error(
-            f"{rank} is outside 0 to {nodes.value - 1}, the ranks of {stated(nodes)}, so the "
-            "rendezvous never completes and the job hangs.",
+            f"{rank} is out of range: with {stated(nodes)}, the node ranks are 0 to "
+            f"{nodes.value - 1}. The rendezvous never completes, so the job hangs.",
             f"Number the nodes from 0, or raise {nodes.name}.",
             rank,
         )
@@ -120,47 +119,49 @@ def node_rank_out_of_range(launch: Launch) -> Iterable[Finding]:
 def nodes_never_meet(launch: Launch) -> Iterable[Finding]:
     """The launchers of a multi-node job have no common address or port.
 
-    All must connect to one port on one node. They cannot with `--standalone`, with port 0, with no
-    address, with Slurm's whole node list for one, or with an address, port or `--rdzv_id` that each
-    node works out for itself. torchrun does not read an exported `MASTER_ADDR`, and under
-    `--rdzv_backend c10d` it ignores `--master_addr` too.
+    All launchers must connect to one port on one node. They cannot do that with `--standalone`,
+    with port 0, with no address, or with Slurm's whole node list as the address. They also cannot
+    if each node computes its own address, port or `--rdzv_id`. torchrun does not read an exported
+    `MASTER_ADDR`, and with `--rdzv_backend c10d` it also ignores `--master_addr`.
 
-    A loopback address is an error only where the launchers certainly run on different hosts.
+    A loopback address is an error only if the launchers certainly run on different hosts.
     """
-    meeting, nodes = launch.topology.rendezvous, launch.topology.nodes
-    if meeting is None or not several_nodes(launch):
+    rendezvous, nodes = launch.topology.rendezvous, launch.topology.nodes
+    if rendezvous is None or not several_nodes(launch):
         return
-    address, port = meeting.address, meeting.port
-    hang = f"so the {nodes.value} nodes of {nodes} never meet and the job hangs"
-    name_head = f"Set {address.name} to {NODE_ZERO}."
-    if meeting.standalone.raw is True:
-        fix = f"Remove {meeting.standalone.name}, and give the first node's address."
-        message = f"{meeting.standalone} gives each node a rendezvous of its own, {hang}."
-        yield error(message, fix, meeting.standalone)
+    address, port, placement = rendezvous.address, rendezvous.port, launch.placement
+    hang = f"The {nodes.value} nodes of {nodes} never find each other, so the job hangs."
+    use_first = (
+        f"Set {address.name} to the name of the first node: {placement.scheduler.first_node}."
+    )
+    if rendezvous.standalone.raw is True:
+        message = f"{rendezvous.standalone} gives each node a rendezvous of its own. {hang}"
+        fix = f"Remove {rendezvous.standalone.name}, and give the first node's address."
+        yield error(message, fix, rendezvous.standalone)
     elif address.raw is None:
-        yield error(f"{address.name} is not set, {hang}.", name_head, nodes)
+        yield error(f"{address.name} is not set. {hang}", use_first, nodes)
     elif port.raw == 0:
         fix = f"Give {port.name} a fixed port, such as 29500."
-        yield error(f"Port 0 in {port.name} leaves each node to pick one, {hang}.", fix, port)
-    elif address.raw == hole("slurm_job_nodelist") and launch.placement.allocated_nodes.value > 1:
+        yield error(f"Port 0 in {port.name} lets each node pick its own port. {hang}", fix, port)
+    elif address.raw == described("SLURM_JOB_NODELIST") and placement.allocated_nodes.value > 1:
         message = (
-            f"{address.name} is given SLURM_JOB_NODELIST, a list such as node[1-2] and no host"
+            f"{address.name} is set to SLURM_JOB_NODELIST, which is a list such as node[1-2] and "
+            "not a host name. The launchers cannot connect, so the job fails."
         )
-        yield error(f"{message}, so the launchers fail.", name_head, address)
+        yield error(message, use_first, address)
     elif re.fullmatch(r"[^:]+:\d+", str(address.raw)) and port.name != address.name:
-        fix = f"Give {address.name} the host alone, and the port to {port.name}."
-        yield error(
-            f"{address} holds a port, and is taken for a host's name, {hang}.", fix, address
-        )
+        message = f"{address} contains a port, but all of it is used as a host name. {hang}"
+        fix = f"Give {address.name} only the host, and give the port to {port.name}."
+        yield error(message, fix, address)
     elif is_loopback(address.raw) and not address.varies:
-        yield from _loopback(launch, meeting, hang, name_head)
-    elif _spawned_on_hosts(launch) and launch.placement.nodes.raw == nodes.value:
-        if address.varies and has_hole(text := str(address.raw)) and "hostname" in text.lower():
-            fix = f"Work it out before {launch.placement.spawner}. {name_head}"
-            yield error(f"Each node puts its own name in {address.name}, {hang}.", fix, address)
+        yield from _loopback(launch, rendezvous, hang, use_first)
+    elif _spawned_on_hosts(launch) and placement.nodes.raw == nodes.value:
+        if address.varies and is_own_host(address.raw):
+            message = f"Each node puts its own name or address in {address.name}. {hang}"
+            yield error(message, use_first, address)
         elif own := next(filter(_differs_by_node, [port, *_run_id(launch)]), None):
-            fix = f"Work it out once, before {launch.placement.spawner}."
-            yield error(f"Each node works out its own {own.name}, {hang}.", fix, own)
+            fix = f"Give {own.name} one value for the whole job."
+            yield error(f"Each node computes its own value for {own.name}. {hang}", fix, own)
 
 
 def _run_id(launch: Launch) -> list[Setting[Any]]:
@@ -169,54 +170,60 @@ def _run_id(launch: Launch) -> list[Setting[Any]]:
 
 
 def _differs_by_node(setting: Setting[Any]) -> bool:
-    chance = re.search(r"\{(random|pid|uuidgen|shuf)(_\d+)?\}", str(setting.unknown))
-    return setting.varies and (setting.known or bool(chance))
+    """Other unknown values, such as today's date, may still be equal on all nodes."""
+    unknown = setting.unknown
+    is_random = isinstance(unknown, UnknownText) and mentions(unknown.text, RANDOM_VALUE)
+    return setting.varies and (setting.known or is_random)
 
 
-def _loopback(launch: Launch, meeting: Rendezvous, hang: str, fix: str) -> Iterable[Finding]:
-    address, placement, nodes = meeting.address, launch.placement, launch.topology.nodes
-    cause = f"{address.name} is {address.raw}, which each node takes for itself"
+def _loopback(launch: Launch, rendezvous: Rendezvous, hang: str, fix: str) -> Iterator[Finding]:
+    address, placement, nodes = rendezvous.address, launch.placement, launch.topology.nodes
+    is_static, rank = rendezvous.backend.raw == "static", rendezvous.node_rank
+    cause = f"{address.name} is {address.raw}, so each node connects to itself."
     exported = "MASTER_ADDR" in launch.env and not is_loopback(launch.env["MASTER_ADDR"].raw)
     if not address.given:
-        cause = f"{address.name} is not given, and its default of {address.raw} is each node itself"
-        if meeting.backend.raw != "static":
-            cause += f" ({meeting.backend} ignores --master_addr)"
+        cause = f"{address.name} is not given, so each node connects to itself at {address.raw}."
+        if not is_static:
+            cause += f" {rendezvous.backend} ignores --master_addr."
         elif exported:
-            cause += " (the launcher ignores an exported MASTER_ADDR)"
-    at = address if address.given else nodes
-    if placement.spawner:
+            cause += " The launcher ignores an exported MASTER_ADDR."
+    # Node 0 may call itself localhost, and one host may play the part of several nodes.
+    follower = is_static and rank.raw != 0
+    hosts = placement.allocated_nodes.known and placement.allocated_nodes.value > 1
+    if follower and rank.known and (may_join_other_jobs(launch) or (placement.spawner and hosts)):
+        certain = True
+    elif placement.spawner:
         certain = placement.nodes.value > 1
+    elif placement.batch:
+        certain = False
+    elif address.given:
+        certain = hosts and follower and rank.known
     else:
-        # Node 0 may well call itself localhost, and one host may stand in for several.
-        hosts = placement.allocated_nodes.known and placement.allocated_nodes.value > 1
-        rank = meeting.node_rank
-        follower = meeting.backend.raw == "static" and rank.raw != 0 and not placement.batch
-        if address.given:
-            certain = hosts and follower and rank.known
-        else:
-            meant = exported or follower or meeting.backend.raw != "static"
-            certain = not launch.live and not placement.batch and (hosts or exported) and meant
+        certain = (
+            not launch.live and (hosts or exported) and (exported or follower or not is_static)
+        )
+    at = address if address.given else nodes
     if certain:
-        yield error(f"{cause}, {hang}.", fix, at)
-    elif not placement.batch:
-        yield note(f"{cause}, so the nodes of {nodes} meet only if they share a host.", fix, at)
+        yield error(f"{cause} {hang}", fix, at)
+    elif not placement.batch and not placement.scheduler.starts_all_nodes:
+        yield note(f"{cause} The nodes of {nodes} meet only if they run on one host.", fix, at)
 
 
 @rule("rendezvous-port-shared", "error")
 def rendezvous_port_shared(launch: Launch) -> Iterable[Finding]:
-    """Two jobs that run side by side on a node are given the same port.
+    """Two jobs that run at the same time on one node are given the same port.
 
-    The second cannot listen on it, and ends with "address already in use". Give each job a port of
-    its own, or `--standalone`, which finds a free one. From Accelerate 1.8, `accelerate launch`
-    finds one by itself.
+    The second job cannot listen on the port, and fails with "address already in use". Give each job
+    its own port, or use `--standalone`, which finds a free one. From Accelerate 1.8,
+    `accelerate launch` finds a free port by itself.
     """
     others = launch.alongside
     port = _listening_port(launch) if others else None
     for other in others:
         if port and (taken := _listening_port(other)) and taken.raw == port.raw:
             yield error(
-                f"{port} is also the port of the job that line {other.origin.line} has just put in "
-                "the background, so one of them ends with EADDRINUSE.",
+                f"{port} is also the port of the job that line {other.origin.line} starts in the "
+                "background. One of the two jobs fails with EADDRINUSE (address already in use).",
                 f"Give each job its own {port.name}.",
                 port,
             )
@@ -224,12 +231,12 @@ def rendezvous_port_shared(launch: Launch) -> Iterable[Finding]:
 
 
 def _listening_port(launch: Launch) -> Setting[int] | None:
-    """The port that a one-node job is told to open on the script's own host."""
-    meeting, placement = launch.topology.rendezvous, launch.placement
-    if meeting is None or launch.topology.nodes.raw != 1:
+    """Return the port that a one-node job is told to open on the script's own host."""
+    rendezvous, placement = launch.topology.rendezvous, launch.placement
+    if rendezvous is None or launch.topology.nodes.raw != 1:
         return None
-    told = meeting.needs_port or (TORCHRUN in launch and meeting.port.given)
-    fixed = told and meeting.backend.raw == "static" and meeting.port.known
+    told = rendezvous.needs_port or (TORCHRUN in launch and rendezvous.port.given)
+    fixed = told and rendezvous.backend.raw == "static" and rendezvous.port.known
     # An environment with a gap may be that of a container or another host.
     here = not placement.spawner and not launch.env.gap
-    return meeting.port if here and fixed and meeting.port.raw != 0 else None
+    return rendezvous.port if here and fixed and rendezvous.port.raw != 0 else None

@@ -1,55 +1,93 @@
-"""Ranks against GPUs, and launchers against nodes."""
+"""Rules that compare ranks with GPUs, and launchers with nodes."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
 
+from trainguard.builtin.torchrun import TORCHRUN
 from trainguard.engine.rule import rule
+from trainguard.launchers.addresses import is_own_host
 from trainguard.launchers.devices import device_mask
 from trainguard.launchers.plain_python import looks_like_training
 from trainguard.model.findings import Finding, error, note, warning
 from trainguard.model.launch import Launch
 from trainguard.model.settings import Setting
+from trainguard.util.wording import counted
 
 
 def stated(setting: Setting[Any]) -> str:
-    """The setting with its value, marked if the user never wrote it."""
-    spelt = setting.name.startswith("-") or "_" in setting.name
-    return f"{setting} (the default)" if spelt and not setting.given else str(setting)
+    """Return the setting with its value, and a remark if it is a default."""
+    is_option = setting.name.startswith("-") or "_" in setting.name
+    return setting.describe() if is_option else str(setting)
 
 
 def several_nodes(launch: Launch) -> bool:
-    """Whether a launcher on each node is to meet the others."""
+    """Return whether the launchers of several nodes have to find each other."""
     return bool(launch.launcher and launch.topology.rendezvous) and launch.topology.nodes.value > 1
 
 
+def tasks_are_ranks(launch: Launch) -> bool:
+    """Return whether the scheduler starts the training processes itself, with no launcher."""
+    return launch.launcher is not None and launch.launcher == launch.placement.spawner
+
+
 def own_rank_example(launch: Launch) -> str:
-    """A command that runs the launcher on every node, each with its own node rank."""
-    meeting, mpi = launch.topology.rendezvous, launch.placement.spawner == "mpirun"
-    spawner, variable = ("mpirun", "$OMPI_COMM_WORLD_RANK") if mpi else ("srun", "$SLURM_NODEID")
-    if meeting is None or meeting.backend.raw != "static":
-        return f"{spawner} {launch.launcher} ..."
-    name = meeting.node_rank.name
+    """Return a command that runs the launcher on every node, each with its own node rank."""
+    rendezvous, scheduler = launch.topology.rendezvous, launch.placement.scheduler
+    program = launch.tool or launch.launcher
+    if rendezvous is None or rendezvous.backend.raw != "static":
+        return scheduler.on_each_node.format(f"{program} ...")
+    name = rendezvous.node_rank.name
+    command = f"{program} --{name.lstrip('-')} {scheduler.node_rank} ..."
     if name.isupper():
-        return f"{spawner} bash -c '{name}={variable} {launch.launcher} ...'"
-    return f"{spawner} bash -c '{launch.launcher} --{name.lstrip('-')} {variable} ...'"
+        command = f"{name}={scheduler.node_rank} {program} ..."
+    if scheduler.starts_all_nodes:
+        return f"`{command}`"
+    return scheduler.on_each_node.format(f"bash -c '{command}'")
+
+
+def may_join_other_jobs(launch: Launch) -> bool:
+    """Return whether this one-node job is written to join jobs that are submitted separately.
+
+    The user has then chosen its node rank, or an address that does not come from the job itself.
+    """
+    rendezvous, placement = launch.topology.rendezvous, launch.placement
+    is_job = placement.batch or placement.spawner
+    if not (rendezvous and is_job and placement.scheduler.jobs_may_join):
+        return False
+    if placement.allocated_nodes.raw != 1:
+        return False
+    address, rank = rendezvous.address, rendezvous.node_rank
+    # A command that srun or mpirun spreads is meant to cover the whole job.
+    is_spread = placement.spawner and not placement.scheduler.starts_all_nodes
+    chosen = address.given and not is_own_host(address.raw) and not is_spread
+    if rendezvous.backend.raw != "static":
+        return chosen and address.known
+    return rank.given and (rank.raw != 0 or chosen)
 
 
 def _tasks_work_apart(launch: Launch) -> bool:
-    """Whether each task has arguments or a port of its own, as in a sweep."""
-    meeting, mask = launch.topology.rendezvous, device_mask(launch.env)
+    """Return whether each task has its own arguments, rendezvous or GPUs, as in a sweep."""
+    rendezvous, mask = launch.topology.rendezvous, device_mask(launch.env, launch.placement)
     words = launch.program.words if launch.program else ()
-    own = [word.varies and not word.text.startswith("--local-rank") for word in words]
-    return any(own) or bool(meeting and meeting.port.varies) or bool(mask and mask.varies)
+    if any(word.varies and not word.text.startswith("--local-rank") for word in words):
+        return True
+    if rendezvous and (rendezvous.port.varies or rendezvous.address.varies):
+        return True
+    return bool(mask and mask.varies)
 
 
 def _needs_no_gpu(launch: Launch) -> bool:
-    """A Slurm job that asks for no GPU and does not train, such as one that tokenizes."""
-    if not launch.placement.batch or "SLURM_JOB_GPUS" in launch.env or launch.frameworks:
+    """Return whether this batch job asks for no GPU and does not train. It may only tokenize."""
+    gpus = launch.placement.gpus_per_node
+    asks_for_gpus = "SLURM_JOB_GPUS" in launch.env or gpus.origin.file
+    if not launch.placement.batch or asks_for_gpus or launch.frameworks:
         return False
     program = launch.program
-    return program is not None and not (device_mask(launch.env) or looks_like_training(program))
+    return program is not None and not (
+        device_mask(launch.env, launch.placement) or looks_like_training(program)
+    )
 
 
 @rule(
@@ -60,47 +98,49 @@ def _needs_no_gpu(launch: Launch) -> bool:
 def ranks_exceed_gpus(launch: Launch) -> Iterable[Finding]:
     """A node runs more ranks than it has visible GPUs.
 
-    Either a rank asks for a device that is not there ("invalid device ordinal"), or two ranks land
-    on one device and NCCL refuses them ("Duplicate GPU detected"). Start one rank per GPU. A job
-    that hides every GPU is taken to run on CPUs, as is a Slurm job that asks for none and whose
+    Either a rank asks for a device that does not exist ("invalid device ordinal"), or two ranks use
+    one device and NCCL refuses them ("Duplicate GPU detected"). Start one rank per GPU.
+
+    This is not reported for a job that hides every GPU, or that allows shared GPUs with
+    `NCCL_MULTI_RANK_GPU_ENABLE`. Nor is it reported for a batch job that asks for no GPU and whose
     program shows no sign of training.
     """
     topology, placement = launch.topology, launch.placement
     if launch.launcher in (None, "python"):
         return
-    ranks, mask = topology.ranks_per_node, device_mask(launch.env)
+    if (
+        "NCCL_MULTI_RANK_GPU_ENABLE" in launch.env
+        and launch.env["NCCL_MULTI_RANK_GPU_ENABLE"].raw != "0"
+    ):
+        return
+    ranks, mask = topology.ranks_per_node, device_mask(launch.env, launch.placement)
     gpus, count = topology.visible_gpus, ranks.raw
     if topology.listed_nodes:
         fullest = max(topology.listed_nodes, key=lambda node: len(node.ranks))
         gpus, count = topology.gpus_per_node, len(fullest.ranks)
     if count == 1 or topology.visible_gpus.raw == 0 or _needs_no_gpu(launch):
         return
-    if launch.launcher == placement.spawner:
+    if tasks_are_ranks(launch):
         if not launch.frameworks:
             return  # its tasks may not use GPUs
-        # The tasks are the ranks, and each may be shown a different GPU.
-        if placement.spawner == "srun" or mask is None or mask.varies:
-            gpus = topology.gpus_per_node
+        if placement.scheduler.assigns_gpus or mask is None or mask.varies:
+            gpus = topology.gpus_per_node  # each task may be shown a different GPU
     if not gpus.known and topology.gpus_per_node.known:
         gpus = topology.gpus_per_node
     count = count if isinstance(count, int) else ranks.value
     if not 0 < gpus.value < count:
         return
-    hidden = mask is not None and mask.name in gpus.name
-    cause = f"{mask} shows it" if hidden else f"{gpus} gives it"
-    other = "spread the job over more nodes"
-    if (
-        mask
-        and hidden
-        and not (topology.gpus_per_node.known and topology.gpus_per_node.value < count)
-    ):
-        other = f"list {count} GPUs in {mask.name}"
-    # A derived count is named after its formula, which the value would only garble.
+    cause, other = f"{gpus} gives it", "spread the job over more nodes"
+    if mask and mask.name in gpus.name:
+        cause = f"{mask} shows it"
+        if not (topology.gpus_per_node.known and topology.gpus_per_node.value < count):
+            other = f"list {count} GPUs in {mask.name}"
+    # A derived count is named after its formula, and adding the value would make that unreadable.
     source = ranks.name if " / " in ranks.name else ranks
     yield error(
-        f"{source} starts {count} ranks on a node, but {cause} only {gpus.value} "
-        f"GPU{'s' * (gpus.value > 1)}, so a rank finds no device or NCCL refuses two on one.",
-        f"Start {gpus.value} per node, or {other}.",
+        f"{source} starts {count} ranks on a node, but {cause} only {counted(gpus.value, 'GPU')}. "
+        "A rank will find no device, or NCCL will refuse two ranks on one device.",
+        f"Start {counted(gpus.value, 'rank')} per node, or {other}.",
         ranks,
     )
 
@@ -109,9 +149,13 @@ def ranks_exceed_gpus(launch: Launch) -> Iterable[Finding]:
 def nodes_never_start(launch: Launch) -> Iterable[Finding]:
     """The launcher waits for more nodes than the job starts it on.
 
-    torchrun and `accelerate launch` start the ranks of one node, and must be run once on each. A
-    Slurm batch script runs on the first node alone, so it needs `srun` before the launcher. The
-    launchers that do start wait for the rest, by default for 10 to 15 minutes, and then fail.
+    torchrun and `accelerate launch` start the ranks of one node, so they must run once on each
+    node. A Slurm or PBS batch script runs only on the first node, so it needs `srun` or `mpirun`
+    before the launcher. The launchers that do start wait for the others, by default for 10 to 15
+    minutes, and then fail.
+
+    This is only a note if a job of one node seems written to join another job, because it sets its
+    own node rank or the address of another host.
     """
     placement, nodes = launch.placement, launch.topology.nodes
     allocated = placement.allocated_nodes
@@ -123,56 +167,63 @@ def nodes_never_start(launch: Launch) -> Iterable[Finding]:
         started = 1 if placement.batch else allocated.value
     if started >= nodes.value:
         return
+    waits = f"{nodes} makes the launcher wait for {nodes.value} nodes, but"
     if allocated.known and allocated.given and allocated.value < nodes.value:
         cause = f"{allocated} gives the job only {allocated.value}"
-        fix = f"Ask for {nodes.value} nodes, or set {nodes.name} to {allocated.value}."
+        fix = f"Raise {allocated.name} to {nodes.value}, or set {nodes.name} to {allocated.value}."
     elif placement.accompanied or (placement.spawner and allocated.raw != placement.nodes.raw):
-        return  # the others may be started one by one
+        return  # the other launchers may be started one by one
     elif placement.spawner:
-        cause = f"{placement.spawner} starts the launcher on only {started}"
+        cause = f"{placement.spawner} starts it on only {started}"
         fix = f"Start it on {nodes.value} nodes, or set {nodes.name} to {started}."
     else:
-        cause = "a batch script runs on the first node only, and no srun starts the launcher"
-        cause += " on the others"
+        cause = "a batch script runs only on the first node, and nothing starts it on the others"
         fix = f"Start it on every node: {own_rank_example(launch)}."
-    yield error(f"{nodes} waits for {nodes.value} nodes, but {cause}, so it hangs.", fix, nodes)
+    if may_join_other_jobs(launch):
+        message = f"{waits} {cause}. It trains only if other jobs start the remaining nodes."
+        yield note(message, f"Submit the other nodes' jobs too. If there are none: {fix}", nodes)
+    else:
+        yield error(f"{waits} {cause}. The job hangs.", fix, nodes)
 
 
 @rule("launcher-repeated-on-node", "error")
 def launcher_repeated_on_node(launch: Launch) -> Iterable[Finding]:
-    """srun or mpirun starts several copies of a launcher on each node.
+    """srun, mpirun or pbsdsh starts several copies of a launcher on each node.
 
-    Each copy starts a whole node's ranks. The copies clash over the rendezvous port or its seats,
-    or, where each picks a free port, train the same model several times on the same GPUs. Give
-    srun one task per node.
+    Each copy starts the ranks of a whole node. The copies then compete for the rendezvous port or
+    for the node ranks. If each copy picks a free port, they train the same model several times on
+    the same GPUs. Start one task per node.
     """
-    placement, meeting = launch.placement, launch.topology.rendezvous
-    if not (meeting and placement.spawner) or placement.tasks_per_node.value < 2:
+    placement, rendezvous = launch.placement, launch.topology.rendezvous
+    if not (rendezvous and placement.spawner) or placement.tasks_per_node.value < 2:
         return
-    tasks, nodes = placement.tasks_per_node, launch.topology.nodes
-    # Each task may stand for a node of its own, with its share of the GPUs.
+    tasks, nodes, port = placement.tasks_per_node, launch.topology.nodes, rendezvous.port
+    # Each task may play the part of a node, with its share of the GPUs.
     if placement.nodes.value * tasks.value <= nodes.value or _tasks_work_apart(launch):
         return
-    start = f"{tasks} makes {placement.spawner} start {tasks.value} copies of {launch.launcher}"
-    one = "--ntasks-per-node=1" if placement.spawner == "srun" else "-npernode 1"
-    fix = f"Give {placement.spawner} {one}; the launcher starts the node's ranks itself."
-    # On one node, Accelerate and a torchrun that is given no port find a free one.
-    fixed = meeting.backend.raw == "static" and meeting.port.given and meeting.port.raw != 0
-    if nodes.value > 1 or meeting.needs_port or (fixed and "torch" in str(launch.launcher)):
-        outcome = f"more than {stated(nodes)} expects, so they clash over {meeting.port.name}"
-        yield error(f"{start} on each node, {outcome}.", fix, tasks)
+    start = (
+        f"{tasks} makes {placement.spawner} start {tasks.value} copies of "
+        f"{launch.tool or launch.launcher} on each node."
+    )
+    fix = f"{placement.scheduler.one_task_per_node}. The launcher starts the node's ranks itself."
+    # On one node, Accelerate finds a free port, and so does a torchrun that is given no port.
+    fixed = rendezvous.backend.raw == "static" and port.given and port.raw != 0
+    if nodes.value > 1 or rendezvous.needs_port or (fixed and TORCHRUN in launch):
+        outcome = f"That is more than {stated(nodes)} expects, so they compete for {port.name}."
+        yield error(f"{start} {outcome}", fix, tasks)
     else:
-        outcome = f"so they clash over {meeting.port.name} or run the same job side by side"
-        yield warning(f"{start} on each node, {outcome}.", fix, tasks)
+        outcome = f"They compete for {port.name}, or run the same job side by side."
+        yield warning(f"{start} {outcome}", fix, tasks)
 
 
 @rule("nodes-unused", "warning")
 def nodes_unused(launch: Launch) -> Iterable[Finding]:
-    """The job has more nodes than its launcher is told of.
+    """The job has more nodes than its launcher is told to use.
 
-    Under srun or mpirun, a launcher that is told of one node trains alone on each, and one that is
-    told of too few leaves the rest waiting. In a batch script with no srun, the other nodes stay
-    idle. Derive the launcher's node count from `$SLURM_NNODES`.
+    If the launcher is started on every node and is told to use one, each node trains alone. If it
+    is told to use too few, the remaining nodes wait. In a batch script with no `srun` or `mpirun`,
+    the other nodes stay idle. Take the launcher's node count from the scheduler, for example from
+    `$SLURM_NNODES`.
     """
     placement, nodes = launch.placement, launch.topology.nodes
     have = placement.nodes if placement.spawner else placement.allocated_nodes
@@ -180,11 +231,11 @@ def nodes_unused(launch: Launch) -> Iterable[Finding]:
         return
     if nodes.value >= have.value or (placement.spawner and placement.tasks_per_node.value > 1):
         return
-    message = f"{stated(nodes)} covers {nodes.value} of the {have.value} nodes of {have}, so "
-    fix = f"Set {nodes.name} to {have.value} and start the launcher on each, or ask for fewer."
+    message = f"{stated(nodes)} uses only {nodes.value} of the {have.value} nodes of {have}, so"
     if placement.spawner:
         if not _tasks_work_apart(launch):
-            outcome = "each node trains alone" if nodes.value == 1 else "the rest never train"
-            yield warning(f"{message}{outcome}.", f"Set {nodes.name} to {have.value}.", nodes)
+            outcome = "each node trains alone" if nodes.value == 1 else "the others never train"
+            yield warning(f"{message} {outcome}.", f"Set {nodes.name} to {have.value}.", nodes)
     elif not placement.accompanied and (nodes.value == 1 or not placement.batch):
-        yield (warning if placement.batch else note)(f"{message}the rest stay idle.", fix, nodes)
+        fix = f"Set {nodes.name} to {have.value} and start it on each node, or ask for fewer nodes."
+        yield (warning if placement.batch else note)(f"{message} the others stay idle.", fix, nodes)

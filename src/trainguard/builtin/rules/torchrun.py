@@ -1,4 +1,4 @@
-"""torchrun's own command line."""
+"""Rules about torchrun's own command line."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import re
 from collections.abc import Iterable, Iterator
 
 from trainguard.builtin.torchrun import SEPARATED, TORCHRUN
-from trainguard.builtin.torchrun_flags import (
+from trainguard.engine.rule import rule
+from trainguard.frameworks.flags import ParsedFlags
+from trainguard.launchers.torchrun_flags import (
     INTEGERS,
     LEGACY,
     NEWEST_TORCH,
@@ -16,8 +18,6 @@ from trainguard.builtin.torchrun_flags import (
     split_endpoint,
     uses_file_store,
 )
-from trainguard.engine.rule import rule
-from trainguard.frameworks.flags import ParsedFlags
 from trainguard.model.command import Word
 from trainguard.model.findings import Finding, error, note, warning
 from trainguard.model.holes import has_hole
@@ -54,7 +54,7 @@ def torchrun_invalid_arguments(launch: Launch) -> Iterable[Finding]:
     if parsed is None:
         return
     for word, cause in parsed.malformed:
-        fix = "Spell the flag in full, with its value; a variable after it may be empty."
+        fix = "Write the whole flag with its value. If a variable gives the value, it may be empty."
         yield error(f"{word.text} {cause}, so {launch.launcher} exits at once.", fix, word.origin)
     for word in parsed.unrecognized:
         yield _unknown_flag(launch, word)
@@ -64,9 +64,9 @@ def torchrun_invalid_arguments(launch: Launch) -> Iterable[Finding]:
     bad_values = list(_bad_values(options))
     for setting, expected in bad_values:
         swallowed = str(setting.raw).endswith(".py")
-        hint = "; a variable after it may be empty" if swallowed else ""
+        hint = ". If a variable gives the value, it may be empty" if swallowed else ""
         if str(setting.raw).startswith(("'", '"')):
-            hint = "; quotes that come out of a variable stay in the argument"
+            hint = ". Quotes inside a variable's value stay in the argument"
         said = setting if setting.raw else f"An empty {setting.name}"
         message = f"{said} is not {expected}, so {launch.launcher} exits at once."
         yield error(message, f"Set {setting.name} to {expected}{hint}.", setting)
@@ -77,7 +77,9 @@ def torchrun_invalid_arguments(launch: Launch) -> Iterable[Finding]:
         if unknown := next(filter(None, (options[key].unknown for key in options)), None):
             raise NotKnown(unknown)
         message = f"{launch.launcher} is given no training script, so it exits at once."
-        yield error(message, "Name the script after its flags; a variable there may be empty.")
+        yield error(
+            message, "Add the script after the flags. If a variable names it, that may be empty."
+        )
 
 
 def _no_python(launch: Launch, options: Settings) -> Iterator[Finding]:
@@ -85,14 +87,16 @@ def _no_python(launch: Launch, options: Settings) -> Iterator[Finding]:
     if launch.launcher == LEGACY and options.get("use_env") is None:
         yield error(f"{flag} needs --use-env, {ending}", "Add --use-env.", flag)
     elif options.value("module") and not options.value("run_path"):
-        yield error(f"{flag} excludes {options['module']}, {ending}", "Remove one of them.", flag)
+        yield error(
+            f"{flag} cannot be used with {options['module']}, {ending}", "Remove one of them.", flag
+        )
 
 
 def _unknown_flag(launch: Launch, word: Word) -> Finding:
     name = word.text.partition("=")[0]
-    fix = "Remove it or, if it is the training script's, move it after the script."
+    fix = "Remove it. If it is meant for the training script, move it after the script."
     if name.replace("_", "-") == "--use-env":
-        fix = "Remove it; torchrun always sets LOCAL_RANK."
+        fix = "Remove it, since torchrun always sets LOCAL_RANK."
     elif meant := nearest_name(name, TORCHRUN_FLAGS, cutoff=0.8):
         fix = f"Did you mean {meant}?"
     elif launch.versions.of("torch").release[:2] > release(NEWEST_TORCH).release:
@@ -103,7 +107,7 @@ def _unknown_flag(launch: Launch, word: Word) -> Finding:
 def _bad_values(options: Settings) -> Iterator[tuple[Setting[str], str]]:
     known = {key: options[key] for key in options if options[key].known}
     if "start_method" in known and known["start_method"].name.startswith("PET_"):
-        del known["start_method"]  # argparse holds only flags to their choices
+        del known["start_method"]  # argparse checks the choices only for flags
     for key, (pattern, expected) in _PATTERNS.items():
         if key in known and not re.fullmatch(pattern, known[key].value):
             yield known[key], expected
@@ -151,7 +155,7 @@ def _flags_starting(prefix: str) -> list[str]:
 
 @rule("torchrun-flag-after-script", "warning")
 def torchrun_flag_after_script(launch: Launch) -> Iterable[Finding]:
-    """One of torchrun's flags stands after the training script.
+    """One of torchrun's flags comes after the training script.
 
     Everything after the script goes to the script, so torchrun uses its default: one rank, on one
     node. Move the flag before the script.
@@ -164,13 +168,13 @@ def torchrun_flag_after_script(launch: Launch) -> Iterable[Finding]:
         lost = key in ("nproc_per_node", "nnodes", "rdzv_backend", "rdzv_endpoint")
         if key and lost and parsed.settings.get(key) is None:
             script = parsed.rest[0].text
-            message = f"{name} stands after {script}, so {launch.launcher} never sees it."
+            message = f"{name} comes after {script}, so {launch.launcher} never sees it."
             yield warning(message, f"Move it before {script}.", word.origin)
 
 
 @rule("torchrun-ambiguous-script-flag", "note")
 def torchrun_ambiguous_script_flag(launch: Launch) -> Iterable[Finding]:
-    """A flag of the training script is a prefix of several of torchrun's.
+    """A flag of the training script is the start of several of torchrun's flags.
 
     Before Python 3.12, and in its early patch releases, argparse looks at the script's arguments
     too, and stops at one such as `--r` or `--log` with "ambiguous option". Put `--` before the
@@ -183,8 +187,8 @@ def torchrun_ambiguous_script_flag(launch: Launch) -> Iterable[Finding]:
         longer = _flags_starting(name)
         if len(longer) > 1 and name not in longer:
             yield note(
-                f"{name} could match torchrun's {longer[0]} or {longer[-1]}, so under Python 3.11 "
-                "or older torchrun exits although the flag is the script's.",
+                f"{name} could match torchrun's {longer[0]} or {longer[-1]}. With Python 3.11 or "
+                "older, torchrun exits for that reason, although the flag is meant for the script.",
                 f"Put -- before {parsed.rest[0].text}.",
                 word.origin,
             )

@@ -27,7 +27,7 @@ def awk(shell: Shell, words: list[str]) -> Status:
         raise Unsupported
     when, verb, expressions = program[1] or "", program[2], program[3] or "$0"
     lines = [""] if when == "BEGIN" else lines_of(countable(shell, text_of(shell, operands[1:])))
-    if divider != " ":
+    if divider not in " ,":
         known(*lines)
     for number, line in enumerate(lines, 1):
         shell.session.budget.step()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from trainguard.model.holes import HOLE, hole
+from trainguard.model.holes import HOLE, described
 from trainguard.model.settings import Setting, Unknown
 from trainguard.shell.commands.options import byte_size, leading_options, names
 from trainguard.shell.commands.slurm.options import Options
@@ -27,10 +27,10 @@ _DOCKER_SWITCHES = names(
 _ENROOT_VALUED = names("-e --env -m --mount -c --conf --rc --image --volume --workdir")
 
 
-def _enter(shell: Shell, mounts: Iterable[str], directory: str | None) -> None:
+def enter_container(shell: Shell, mounts: Iterable[str], directory: str | None) -> None:
     """Without a `directory`, the command starts wherever the image says."""
     state = shell.state
-    state.suspect("the command runs in a container, which has files of its own")
+    state.allow_unseen_files("the command runs in a container, which has files of its own")
     state.gap = state.gap or Unknown("the container's image may set environment variables")
     state.elsewhere = True
     python_environment.select(shell, python_environment.unseen(shell, "a container"))
@@ -40,7 +40,11 @@ def _enter(shell: Shell, mounts: Iterable[str], directory: str | None) -> None:
         if directory and inside and (directory + "/").startswith(inside + "/"):
             directory = host + directory[len(inside) :]
             break
-    cwd = state.files.resolve(directory) if directory else hole("container_directory")
+    cwd = (
+        state.files.resolve(directory)
+        if directory
+        else described("the working directory in the container")
+    )
     state.variables.pop("PWD", None)
     state.files = state.files._replace(cwd=cwd)
 
@@ -54,7 +58,7 @@ def enter_pyxis(shell: Shell, options: Options) -> None:
     def text(name: str) -> str:
         return str(options[name].raw) if name in options else ""
 
-    _enter(shell, text("container-mounts").split(","), text("container-workdir") or None)
+    enter_container(shell, text("container-mounts").split(","), text("container-workdir") or None)
 
 
 def _values(options: list[tuple[str, str]], *wanted: str) -> list[str]:
@@ -93,7 +97,9 @@ def apptainer(shell: Shell, words: list[str]) -> Status:
                 inner.state.variables[name.partition("_")[2]] = variable
         _export(inner, _values(options, "--env"))
         mounts = ",".join(_values(options, "-B", "--bind")).split(",")
-        _enter(inner, mounts, [shell.state.files.cwd, *_values(options, "--pwd", "--cwd")][-1])
+        enter_container(
+            inner, mounts, [shell.state.files.cwd, *_values(options, "--pwd", "--cwd")][-1]
+        )
         inner.status = _run(inner, command)
     return shell.status
 
@@ -105,7 +111,7 @@ def docker(shell: Shell, words: list[str]) -> Status:
     with shell.subshell() as inner:
         passed = _values(options, "-e", "--env")
         inner.state.variables = {k: v for k, v in shell.state.exported().items() if k in passed}
-        inner.state.blind |= bool(_values(options, "--env-file"))
+        inner.state.any_variable_may_be_set |= bool(_values(options, "--env-file"))
         _export(inner, passed)
         if _values(options, "--gpus") not in ([], ["all"]):
             gpus: Setting[int] = Setting("GPUs per node", Unknown("docker --gpus chooses the GPUs"))
@@ -113,7 +119,7 @@ def docker(shell: Shell, words: list[str]) -> Status:
         for size in _values(options, "-m", "--memory"):
             inner.placement = inner.placement._replace(memory_per_node=byte_size(size, unit=1))
         directory = [None, *_values(options, "-w", "--workdir")][-1]
-        _enter(inner, _values(options, "-v", "--volume"), directory)
+        enter_container(inner, _values(options, "-v", "--volume"), directory)
         inner.status = _run(inner, _values(options, "--entrypoint")[-1:] + command)
     return shell.status
 
@@ -129,6 +135,6 @@ def enroot(shell: Shell, words: list[str]) -> Status:
         raise Unsupported
     with shell.subshell() as inner:
         _export(inner, _values(options, "-e", "--env"))
-        _enter(inner, (), shell.state.files.cwd if is_shifter else None)
+        enter_container(inner, (), shell.state.files.cwd if is_shifter else None)
         inner.status = _run(inner, command)
     return shell.status

@@ -29,7 +29,9 @@ def declare(shell: Shell, words: list[str], bindings: Sequence[variables.Binding
     for word in words[1:]:
         name, equals, _ = word.partition("=")
         if has_hole(name):
-            lose_track(shell, f"{words[0]} at {place(shell.session.origin)} may set any variable")
+            allow_any_variable(
+                shell, f"{words[0]} at {place(shell.session.origin)} may set any variable"
+            )
         elif name.isidentifier() and equals:
             bindings.append(variables.Binding(name, cut(word, len(name) + 1)))
         elif name.isidentifier():
@@ -41,7 +43,7 @@ def declare(shell: Shell, words: list[str], bindings: Sequence[variables.Binding
             shell.hidden[name] = known.get(name)
             known[name] = Variable(None, "x" * ("x" in known.get(name, UNSET).flags))
         if name not in known and words[0] == "export" and name in names:
-            if shell.state.blind:
+            if shell.state.any_variable_may_be_set:
                 variables.assign(shell, name, variables.element(shell, name) or "")
             else:
                 # It stays unknown to the script, and is exported once it is assigned.
@@ -60,10 +62,10 @@ def set_flags(shell: Shell, name: str, added: str, removed: str = "") -> None:
         shell.state.variables[name] = Variable(old.value, flags, old.origin, old.given)
 
 
-def lose_track(shell: Shell, reason: str, remedy: str | None = None) -> None:
+def allow_any_variable(shell: Shell, reason: str, remedy: str | None = None) -> None:
     """Something that could not be read may have set any variable."""
     shell.state.gap = shell.state.gap or Unknown(reason, remedy)
-    shell.state.blind = True
+    shell.state.any_variable_may_be_set = True
 
 
 def unset(shell: Shell, words: list[str]) -> Status:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from trainguard.model.holes import HOLE, has_hole
 from trainguard.shell.commands.options import short_options
 from trainguard.shell.evaluate.branches import Status
-from trainguard.shell.evaluate.patterns import Regex, posix_tokens
+from trainguard.shell.evaluate.patterns import Regex, posix_tokens, required_text
 from trainguard.shell.evaluate.streams import read_file, write_file
 from trainguard.shell.syntax.text import (
     Masks,
@@ -76,8 +76,8 @@ def head(shell: Shell, words: list[str]) -> Status:
     count, lines = integer(spelt), lines_of(text_of(shell, paths))
     if count != 1 or words[0] != "head":
         countable(shell, unlines(lines))
-    elif lines and has_hole(lines[0]) and lines[0] not in shell.session.single_words:
-        raise Unsupported
+    elif lines:
+        countable(shell, lines[0])
     if words[0] == "head":
         kept = lines[:count]
     else:
@@ -89,7 +89,9 @@ def head(shell: Shell, words: list[str]) -> Status:
 def cut_fields(shell: Shell, words: list[str]) -> Status:
     options, paths = short_options(words, "", "dfc", anywhere=True)
     text, divider = text_of(shell, paths), options.get("d", "\t")
-    known(text)
+    if "c" in options or divider not in " \t\n,":
+        known(text)
+    countable(shell, text)
     spans = []
     for span in options.get("f", options.get("c", "")).split(",", 20):
         first, dash, last = span.partition("-")
@@ -144,10 +146,11 @@ def grep(shell: Shell, words: list[str]) -> Status:
     extended = "E" in options or words[0] == "egrep"
     tokens = list(map(re.escape, pattern)) if "F" in options else posix_tokens(pattern, extended)
     regex = Regex(tokens, re.I if "i" in options else 0)
+    literal = "" if "i" in options else required_text(tokens)
     kept = []
     for line in lines_of(text):
         shell.session.budget.step()
-        found = bool(regex.on(line).search(HOLE.sub("\0", line)))
+        found = literal in line and bool(regex.on(line).search(HOLE.sub("\0", line)))
         if not found or "o" in options:
             known(line)
         if found != ("v" in options):

@@ -60,6 +60,7 @@ _BY_HANDLER = {
     "commands.slurm.job:scontrol": "scontrol",
     "commands.slurm.srun:srun": "srun",
     "commands.mpirun:mpirun": "mpirun mpiexec mpiexec.hydra orterun",
+    "commands.pbsdsh:pbsdsh": "pbsdsh",
     "commands.containers:apptainer": "apptainer singularity",
     "commands.containers:docker": "docker podman nvidia-docker",
     "commands.containers:enroot": "enroot shifter",
@@ -68,7 +69,7 @@ _BY_HANDLER = {
     " setsid numactl taskset sudo unbuffer",
     "commands.wrappers:manager": "conda mamba micromamba uv poetry pixi pdm pipenv nsys"
     " pyenv spack",
-    "commands.wrappers:remote": "ssh pdsh clush ds_ssh",
+    "commands.wrappers:remote": "ssh pdsh clush ds_ssh pbs_tmrsh",
     "commands.wrappers:xargs": "xargs",
 }
 

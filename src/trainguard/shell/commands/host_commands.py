@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import TYPE_CHECKING
 
-from trainguard.model.holes import has_hole
+from trainguard.model.holes import OWN_ADDRESS, RANDOM_VALUE, has_hole
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.syntax.text import Unsupported, unlines
 
@@ -17,7 +17,7 @@ _GPU_COUNT = r"import torch ?[;\n] ?print\(torch\.cuda\.device_count\(\)\);?"
 
 
 def hostname(shell: Shell, words: list[str]) -> Status:
-    name = shell.host if len(words) == 1 else shell.session.result("address", shell.host, *words)
+    name = shell.host if len(words) == 1 else shell.session.result(OWN_ADDRESS, shell.host, *words)
     shell.print(name, "\n")
     return True
 
@@ -25,7 +25,8 @@ def hostname(shell: Shell, words: list[str]) -> Status:
 def volatile(shell: Shell, words: list[str]) -> Status:
     """A command whose result differs from call to call."""
     name = words[0].rpartition("/")[2]
-    shell.print(shell.session.result(name, shell.session.budget.steps), "\n")
+    label = RANDOM_VALUE if name in ("shuf", "uuidgen") else f"the output of {name}"
+    shell.print(shell.session.result(label, shell.session.budget.steps), "\n")
     return True
 
 
@@ -42,7 +43,7 @@ def nvidia_smi(shell: Shell, words: list[str]) -> Status:
         raise Unsupported
     lines = [query[1]] if query and "noheader" not in options else []
     for index in range(count):
-        name = shell.session.result("gpu", options, index)
+        name = shell.session.result("the name of a GPU", options, index)
         shell.session.single_words.add(name)
         answers = {"index": str(index), "count": str(count)}
         lines.append(
@@ -61,7 +62,9 @@ def python_output(shell: Shell, words: list[str]) -> str | None:
         count, visible = _gpu_count(shell), shell.state.exported().get("CUDA_VISIBLE_DEVICES")
         if visible and not has_hole(listed := str(visible.value)):
             return str(min(len(re.findall("[^,]+", listed)), count or _MAX_GPUS))
-        return shell.session.result("gpu_count") if visible or count is None else str(count)
+        return (
+            shell.session.result("the number of GPUs") if visible or count is None else str(count)
+        )
     if code.startswith("print(") and code.endswith(")"):
         from trainguard.shell.commands.calculators import evaluate
 

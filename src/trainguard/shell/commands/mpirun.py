@@ -6,7 +6,7 @@ import re
 from typing import TYPE_CHECKING
 
 from trainguard.model.command import UNKNOWN_NODE_COUNT
-from trainguard.model.holes import HOLE, has_hole
+from trainguard.model.holes import HOLE
 from trainguard.model.settings import Setting, Unknown
 from trainguard.shell.commands.options import names
 from trainguard.shell.commands.slurm.job import export_count
@@ -36,6 +36,10 @@ _ONE_VALUE = names(
 
 def mpirun(shell: Shell, words: list[str]) -> Status:
     options, exports, command = _parse(words)
+    hostfile = shell.placement.scheduler.hostfile
+    if hostfile and "hosts" not in options:
+        origin = shell.placement.allocated_nodes.origin
+        options.setdefault("hostfile", Setting("the job's node file", hostfile, origin))
     hosts = _listed_hosts(shell, options)
     written = hosts and all(slots for _, slots in hosts) and len({slots for _, slots in hosts}) == 1
     if hosts and written and not options.keys() & {"ntasks", "ntasks-per-node", "mapped"}:
@@ -55,6 +59,16 @@ def mpirun(shell: Shell, words: list[str]) -> Status:
     allocated = job.allocated_nodes if job.allocated_nodes.known else layout.nodes
     placement = job._replace(
         spawner="mpirun",
+        scheduler=job.scheduler._replace(
+            node_rank="$OMPI_COMM_WORLD_RANK",
+            on_each_node="mpirun -npernode 1 {}",
+            one_task_per_node="Give mpirun -npernode 1",
+            task_rank_variable="OMPI_COMM_WORLD_RANK",
+            task_count_variable="OMPI_COMM_WORLD_SIZE",
+            assigns_gpus=False,
+            shares_address=True,
+            starts_all_nodes=False,
+        ),
         allocated_nodes=allocated,
         nodes=layout.nodes,
         tasks_per_node=layout.tasks_per_node,
@@ -70,7 +84,7 @@ def mpirun(shell: Shell, words: list[str]) -> Status:
         export_count(task, local, "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
         export_count(task, layout.tasks, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
         export_count(task, layout.tasks_per_node, "OMPI_COMM_WORLD_LOCAL_SIZE")
-        if job.batch and last:
+        if job.batch and last and "SLURM_NODEID" in task.state.variables:
             # Under Slurm, ranks inherit these from the daemon that srun starts on their node.
             export_count(task, Setting("node", Unknown("")), "SLURM_NODEID", "SLURM_PROCID")
 
@@ -111,12 +125,22 @@ def _listed_hosts(shell: Shell, options: Options) -> list[tuple[str, str]] | Non
     """Each entry's host, and its slots or "". None if there is no list that can be read."""
     if "hosts" in options:
         text = str(options["hosts"].raw).replace(",", "\n")
+    elif "hostfile" in options and options["hostfile"].raw == shell.placement.scheduler.hostfile:
+        return [(host, "1") for host in scheduler_hosts(shell)] or None
     elif "hostfile" in options:
         text = read_file(shell, str(options["hostfile"].raw))
     else:
         return None
     entry = r"(?m)^[ \t]*([^\s:#]+)(?::|[ \t]+slots=)?([0-9]{0,6})"
-    return None if has_hole(text) else re.findall(entry, text)
+    countable = all(found[0] in shell.session.single_words for found in HOLE.finditer(text))
+    return re.findall(entry, text) if countable else None
+
+
+def scheduler_hosts(shell: Shell) -> list[str]:
+    """Return the host of each slot in the scheduler's node file, or nothing if it is not known."""
+    path = shell.placement.scheduler.hostfile
+    hosts = read_file(shell, path).split() if path else []
+    return hosts if shell.session.single_words.issuperset(hosts) else []
 
 
 def _nodes(shell: Shell, options: Options, entries: list[tuple[str, str]] | None) -> Setting[int]:

@@ -32,7 +32,7 @@ def change_directory(shell: Shell, path: str) -> None:
     state.variables.pop("PWD", None)
     state.files = state.files._replace(cwd=target)
     if not has_hole(target) and not os.path.isdir(target):
-        state.suspect(f"neither is the directory {target}")
+        state.allow_unseen_files(f"neither is the directory {target}")
 
 
 def cd(shell: Shell, words: list[str]) -> Status:
@@ -110,7 +110,7 @@ def copy(shell: Shell, words: list[str]) -> Status:
     if target.endswith("/") or os.path.isdir(files.resolve(target)):
         target = os.path.join(target, os.path.basename(source))
     elif "." not in os.path.basename(target):
-        shell.state.suspect(f"{target} may be a directory that {words[0]} puts it in")
+        shell.state.allow_unseen_files(f"{target} may be a directory that {words[0]} puts it in")
     shell.state.write(target, document)
     return True
 
@@ -133,5 +133,5 @@ def mkdir(shell: Shell, words: list[str]) -> Status:
 
 
 def touch(shell: Shell, words: list[str]) -> Status:
-    shell.state.suspect("touch may make it")
+    shell.state.allow_unseen_files("touch may make it")
     return True

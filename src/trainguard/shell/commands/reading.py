@@ -26,7 +26,7 @@ def read(shell: Shell, words: list[str]) -> Status:
     # Unknown input may hold any number of lines, so it is never used up.
     unknown = options.keys() & set("nuN") or (HOLE.fullmatch(line) and is_open(shell, line))
     if unknown:
-        line = shell.session.result("input_line", shell.session.budget.steps)
+        line = shell.session.result("a line of input", shell.session.budget.steps)
     else:
         source.position = end + 1 if end >= 0 else len(source.text)
     if "r" not in options and "\\" in line:
@@ -79,7 +79,7 @@ def getopts(shell: Shell, words: list[str]) -> Status:
     missing = not arguments and shell.open_arguments and not shell.session.presume()
     if index is None or missing or HOLE.match(word):
         for each in (name, "OPTARG", "OPTIND"):
-            assign(shell, each, shell.session.result(each.lower(), shell.session.origin))
+            assign(shell, each, shell.session.result(f"the value of {each}", shell.session.origin))
         return None
     if not word.startswith("-") or word in ("-", "--"):
         assign(shell, "OPTIND", str(index + 1 + (word == "--")))

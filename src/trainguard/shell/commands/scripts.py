@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 from trainguard.model.files import Document
 from trainguard.model.holes import HOLE, has_hole, hole, shown
 from trainguard.model.settings import NotKnown, Unknown
-from trainguard.shell.commands.declarations import lose_track
+from trainguard.shell.commands.declarations import allow_any_variable
 from trainguard.shell.evaluate import python_environment
 from trainguard.shell.evaluate.branches import Status, landing
-from trainguard.shell.evaluate.encoding import tidy
+from trainguard.shell.evaluate.encoding import normalize
 from trainguard.shell.evaluate.programs import may_write, unknown_result
 from trainguard.shell.evaluate.session import place
 from trainguard.shell.evaluate.state import UNSET
@@ -44,7 +44,7 @@ def run_text(shell: Shell, text: str) -> Status:
     if error is None:
         return status
     shell.session.origin = error.origin
-    lose_track(shell, *shell.session.skip(f"the rest was not read as shell: {error}"))
+    allow_any_variable(shell, *shell.session.skip(f"the rest was not read as shell: {error}"))
     return None
 
 
@@ -53,7 +53,7 @@ def evaluate(shell: Shell, words: list[str]) -> Status:
     bare = text.strip()
     if HOLE.fullmatch(bare) and bare not in shell.session.choices:
         if not re.search("conda|mamba|pyenv", bare):
-            lose_track(shell, f"eval at {place(shell.session.origin)} may set any variable")
+            allow_any_variable(shell, f"eval at {place(shell.session.origin)} may set any variable")
         return None
     with shell.calling("eval"):
         return run_text(shell, text)
@@ -82,10 +82,10 @@ def source(shell: Shell, words: list[str]) -> Status:
         if path.endswith(_PROFILES):
             shell.state.gap = shell.state.gap or Unknown(reason)
         else:
-            lose_track(shell, reason)
+            allow_any_variable(shell, reason)
             cause = f"whichever environment {shown(path)} selects"
             python_environment.select(shell, python_environment.unseen(shell, cause))
-            shell.state.suspect(reason)
+            shell.state.allow_unseen_files(reason)
             shell.session.skip(f"{shown(path)} cannot be read here, and may set any variable")
         return True
     if shell.may_recurse_forever(path):
@@ -95,7 +95,7 @@ def source(shell: Shell, words: list[str]) -> Status:
     shell.source, shell.state.arguments = path, words[2:] or outer[1]
     try:
         with shell.calling(path), landing(shell, "return") as end:
-            run_text(shell, from_document(tidy(shell.session, document, sourced=True)))
+            run_text(shell, from_document(normalize(shell.session, document, sourced=True)))
     finally:
         shell.source = outer[0]
         if words[2:]:
@@ -170,5 +170,5 @@ def bash(shell: Shell, words: list[str]) -> Status:
         return None
     else:
         with shell.calling(rest[0]), process(shell, rest[0], rest[1:]) as child:
-            run_text(child, from_document(tidy(shell.session, document)))
+            run_text(child, from_document(normalize(shell.session, document)))
     return shell.status

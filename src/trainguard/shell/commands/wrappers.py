@@ -6,7 +6,7 @@ import os
 from typing import TYPE_CHECKING
 
 from trainguard.model.command import PythonEnvironment
-from trainguard.model.holes import hole
+from trainguard.model.holes import described
 from trainguard.model.settings import Unknown
 from trainguard.shell.commands import scripts
 from trainguard.shell.commands.filters import countable
@@ -129,15 +129,17 @@ def _environment_of_run(shell: Shell, tool: str, options: dict[str, str]) -> Pyt
 def remote(shell: Shell, words: list[str]) -> Status:
     """The far shell gets the words as one string, and none of our variables."""
     _, rest = _split(words[0], words[1:])
-    if words[0].rpartition("/")[2] == "ssh":
+    if words[0].rpartition("/")[2] in ("ssh", "pbs_tmrsh"):
         _, rest = _split(words[0], rest[1:])
     session, launches = shell.session, shell.session.launches
     with shell.calling("ssh"), scripts.process(shell, "", []) as far:
         far.state.variables, far.output = {}, None
         far.state.gap = Unknown(f"the environment behind {words[0]} is not known")
-        far.state.files = far.state.files._replace(cwd=hole("remote_directory"))
-        far.state.suspect("the command runs on another machine")
-        far.host = session.result("remote_host", *words)
+        far.state.files = far.state.files._replace(
+            cwd=described("the working directory on the other machine")
+        )
+        far.state.allow_unseen_files("the command runs on another machine")
+        far.host = session.result("the name of the other machine", *words)
         far.state.elsewhere = True
         python_environment.select(far, python_environment.unseen(shell, "another machine's shell"))
         programs.forget_placement(far)

@@ -79,7 +79,7 @@ def fork(shell: Shell, paths: Sequence[Path]) -> Status:
     last_origin, session.origin = session.origin, origin
     if output is not None and printed:
         for other in printed[1:]:
-            printed[0] = merge_texts("output", printed[0], other, session.blur)
+            printed[0] = merge_texts("output", printed[0], other, session.one_of)
         output.append(printed[0])
     if not ends:
         # An exit is taken last, since the script goes on if any other path does.
@@ -91,7 +91,7 @@ def fork(shell: Shell, paths: Sequence[Path]) -> Status:
     shell.jumped += jumps
     shell.state, status = ends[0]
     for state, other_status in ends[1:]:
-        shell.state.merge(state, session.blur)
+        shell.state.merge(state, session.one_of)
         status = status if status == other_status else None
     return status
 
@@ -131,6 +131,6 @@ def landing(shell: Shell, *kinds: str) -> Iterator[Landing]:
             if each.kind not in kinds:
                 outer.append((each, state))
             elif each.kind != "exit" or each.status is not False:
-                shell.state.merge(state, shell.session.blur)
+                shell.state.merge(state, shell.session.one_of)
                 result.possible.append(each)
         shell.jumped = outer

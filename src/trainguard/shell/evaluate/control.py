@@ -142,7 +142,7 @@ def run_while(shell: Shell, node: While) -> Status:
             status = once()
             if shell.jumped and (node.endless or rounds >= _UNCERTAIN_ROUNDS):
                 # It ends when something unknown happens, after any number of rounds.
-                shell.state.merge(before, session.blur)
+                shell.state.merge(before, session.one_of)
                 break
             if len(session.commands) > commands and node.endless:
                 session.origin = node.origin

@@ -13,7 +13,7 @@ from trainguard.shell.evaluate.session import Session
 _BROKEN_BY_CR = r"(?m)(\A#!.*|\\|\b(then|do|fi|done|esac)|[{}]|^[ \t]*(cd |(export )?\w+=).*)\r$"
 
 
-def tidy(
+def normalize(
     session: Session, document: Document, *, batch: bool = False, sourced: bool = False
 ) -> Document:
     """Report both, and return the script as its author meant it, so that reading can go on."""
@@ -23,9 +23,9 @@ def tidy(
         if batch:
             effect = "sbatch does not see the #! line and refuses the script"
         else:
-            effect = "bash takes the first line for a command that it cannot find"
+            effect = "bash treats the first line as a command that it cannot find"
         finding = (error if batch else warning)(
-            f"the file starts with a byte-order mark, so {effect}",
+            f"The file starts with a byte-order mark, so {effect}.",
             "Save it as UTF-8 without a byte-order mark.",
             document.start,
         )
@@ -40,7 +40,7 @@ def tidy(
                     effect = "bash keeps a carriage return in each line's last word"
                 fatal = batch or (not sourced and re.search(_BROKEN_BY_CR, text))
                 finding = (error if fatal else warning)(
-                    f"the file has Windows (CRLF) line ends, so {effect}",
+                    f"The file has Windows (CRLF) line ends, so {effect}.",
                     f"Convert it: sed -i 's/\\r$//' {name}",
                     document.at(number),
                 )

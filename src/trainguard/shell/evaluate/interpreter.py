@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from trainguard.model.command import Placement
-from trainguard.model.holes import has_hole, hole
+from trainguard.model.holes import FIRST_HOST, described, has_hole
 from trainguard.shell.evaluate import (
     arithmetic,
     conditions,
@@ -33,7 +33,7 @@ class Shell:
         self.functions: dict[str, nodes.Node] = {}
         # `$0`, and the file that is being read.
         self.name = self.source = "bash"
-        self.host = hole("hostname")
+        self.host = FIRST_HOST
         # Whether the user may pass more arguments than we were given.
         self.open_arguments = False
         self.shifted = 0
@@ -48,7 +48,7 @@ class Shell:
         # Where getopts is within a word such as `-abc`.
         self.option_offset = 1
         self.status: Status = True
-        self.input = streams.Input(hole("input"))
+        self.input = streams.Input(described("the standard input"))
         # What has been printed, if anything reads it.
         self.output: list[str] | None = None
         # What the running function's local variables hide.

@@ -78,7 +78,9 @@ def _default(shell: Shell, part: Parameter, values: list[str]) -> Parts | None:
     elif part.operator[0] == ":":
         missing = session.is_empty(value)
     else:
-        missing = None if shell.state.blind and HOLE.fullmatch(value) else not values
+        missing = (
+            None if shell.state.any_variable_may_be_set and HOLE.fullmatch(value) else not values
+        )
     if kind == "+":
         if missing is None:
             raise Unsupported

@@ -27,13 +27,14 @@ _BRACKET = r"\[[!^]?\]?(?:\[:\w+:\]|[^\]]){0,100}\]"
 class Regex:
     """`repeats` and `options` count the places at which a match may backtrack."""
 
-    __slots__ = ("compiled", "options", "repeats")
+    __slots__ = ("anchored", "compiled", "options", "repeats")
 
     def __init__(self, tokens: Sequence[str], flags: int = 0) -> None:
         repeats = [
             i for i, each in enumerate(tokens) if each in ("*", "+", ".*") or each[:1] == "{"
         ]
         self.repeats = len(repeats)
+        self.anchored = tokens[:1] == ["^"] and "|" not in tokens
         self.options = sum(each in ("?", "|") for each in tokens)
         if len(tokens) > _MAX_LENGTH or any(i and tokens[i - 1] == ")" for i in repeats):
             raise Unsupported
@@ -46,10 +47,22 @@ class Regex:
 
     def on(self, subject: str, searching: bool = True) -> re.Pattern[str]:
         """The compiled pattern, if its worst case on `subject` is affordable."""
-        places = self.repeats + searching
+        places = self.repeats + (searching and not self.anchored)
         if comb(len(subject) + places, places) << self.options > _MAX_ATTEMPTS:
             raise Unsupported
         return self.compiled
+
+
+def required_text(tokens: Sequence[str]) -> str:
+    """Return a word that every match contains. A long line without it needs no search."""
+    letters, depth = [], 0
+    for token, following in zip(tokens, [*tokens[1:], ""], strict=False):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            return ""
+        required = not depth and not following.startswith(("*", "?", "{"))
+        letters.append(token if required and token.isidentifier() else " ")
+    return max("".join(letters).split(), key=len, default="")
 
 
 def _check(pattern: str) -> None:

@@ -21,44 +21,42 @@ if TYPE_CHECKING:
     from trainguard.shell.evaluate.interpreter import Shell
 
 _PYTHON = re.compile(r"python[0-9.]*")
-_LAUNCHER = re.compile(
-    r"(?:\S*/)?(?:(?:torchrun|deepspeed|accelerate launch|accelerate-launch)(?: |$)"
-    r"|python[0-9.]* (?:-\w )*-m (?:torch\.distributed|accelerate\.commands|deepspeed))"
-)
 _CONFIG_SUFFIXES = (".json", ".yaml", ".yml", "hostfile", "hosts", ".txt")
-_READING_FLAGS = ("--deepspeed", "--deepspeed_config", "--deepspeed-config", "--fsdp_config")
 
 
 def is_python(word: str) -> bool:
     return bool(_PYTHON.fullmatch(word.rpartition("/")[2]))
 
 
-def _is_launcher(words: list[str]) -> bool:
-    return bool(_LAUNCHER.match(" ".join(words[:6])))
-
-
-def starts_job(words: list[str]) -> bool:
+def starts_job(shell: Shell, words: list[str]) -> bool:
     """Whether a command looks as if it starts training. The plugins have the last word."""
     if is_python(words[0]):
         return "-c" not in words[1:3] and "pip" not in words[1:3]
-    return _is_launcher(words) or (words[0].endswith(".py") and "/" in words[0])
+    return shell.session.launchers.is_launcher(words) or (
+        words[0].endswith(".py") and "/" in words[0]
+    )
 
 
 def wrapped_launch(shell: Shell, words: list[str]) -> int | None:
     """Where a launch starts among the arguments of a program that we cannot read."""
     from trainguard.shell.commands.scripts import is_script
 
-    first, starts = 1, _is_launcher
-    if _is_launcher(words):
+    is_launcher = shell.session.launchers.is_launcher
+    if is_launcher(words):
         return None
+    first = 1
     if is_python(words[0]):
         # A submission tool takes the job's command after `--`.
         first = words.index("--") if "--" in words else len(words)
-    elif HOLE.fullmatch(words[0]):
-        starts = _is_interpreter
+    # Behind an unknown word, plain Python counts as a launch too.
+    unknown = bool(HOLE.fullmatch(words[0]))
     last = max((i for i, word in enumerate(words) if word.endswith(".py")), default=0)
-    last = len(words) if starts is _is_interpreter else last
-    start = next((i for i in range(first, last) if starts(words[i : i + 6])), None)
+    starts = (
+        i
+        for i in range(first, len(words) if unknown else last)
+        if is_launcher(words[i : i + 6]) or (unknown and is_python(words[i]))
+    )
+    start = next(starts, None)
     return None if start and is_script(shell, words[0]) else start
 
 
@@ -68,13 +66,10 @@ def submitted(shell: Shell, words: list[str]) -> list[str]:
     options = next((i for i in range(script) if words[i].startswith("--")), script)
     end = words.index("&&", script) if "&&" in words[script:] else len(words)
     rest = [
-        shell.session.result("job", word) if "$" in word else word for word in words[script:end]
+        shell.session.result("a value of the submitted job", word) if "$" in word else word
+        for word in words[script:end]
     ]
-    return [*words[:options], shell.session.result("launcher_options"), *rest]
-
-
-def _is_interpreter(words: list[str]) -> bool:
-    return _is_launcher(words) or is_python(words[0])
+    return [*words[:options], shell.session.result("the list of launcher options"), *rest]
 
 
 def run_program(shell: Shell, words: list[str]) -> Status:
@@ -91,7 +86,7 @@ def run_program(shell: Shell, words: list[str]) -> Status:
     if words[0].startswith("-"):
         return False
     _record(shell, words)
-    if not _is_launcher(words):
+    if not shell.session.launchers.is_launcher(words):
         may_write(shell, words)
     return unknown_result(shell, words)
 
@@ -111,31 +106,44 @@ def _record(shell: Shell, words: list[str]) -> None:
         for word, origin in zip(words, origins, strict=True)
     )
     python = python_environment.of_command(shell, words[0])
-    command = Command(arguments, env, state.files, shell.placement, python=python)
-    session.commands.append(command._replace(alongside=_alongside(shell, command)))
-    if starts_job(words):
+    number = next(session.command_numbers)
+    unset = frozenset(() if state.any_variable_may_be_set else session.absent_variables)
+    session.budget.spend(len(unset))
+    session.commands.append(
+        Command(
+            arguments,
+            env,
+            state.files,
+            shell.placement,
+            alongside=_alongside(shell, number),
+            number=number,
+            unset_variables=unset,
+            python=python,
+        )
+    )
+    if starts_job(shell, words):
         session.launches += 1
-        for slip in typos.stray_arguments(words):
-            session.report(slip.rule, typos.describe(slip))
+        for typo in typos.stray_arguments(words):
+            session.report(typo.rule, typos.describe(typo))
         for finding in typos.lookalikes(words):
             session.report(diagnostics.LOOKALIKE_CHARACTER, finding)
         for finding in typos.unexported(state):
             session.report(diagnostics.VARIABLE_NOT_EXPORTED, finding)
 
 
-def _alongside(shell: Shell, command: Command) -> tuple[tuple[Word, ...], ...]:
+def _alongside(shell: Shell, number: int) -> tuple[int, ...]:
     running, certain = shell.session.running, not shell.session.uncertainty
-    others = tuple(each.words for job, each in running[-16:] if certain and job != shell.background)
+    others = tuple(each for job, each in running[-16:] if certain and job != shell.background)
     if not shell.background:
         running.clear()  # they may be over by the time that this one is
     elif certain and all(job != shell.background for job, _ in running[-1:]):
-        running.append((shell.background, command))
+        running.append((shell.background, number))
     return others
 
 
 def may_write(shell: Shell, words: list[str]) -> None:
     """A program may make any file, and may change the configs that it is told about."""
-    shell.state.suspect(f"{named(shell, words)} may make it")
+    shell.state.allow_unseen_files(f"{named(shell, words)} may make it")
     _mark_configs(shell, words)
     if is_python(words[0]) and (len(words) == 1 or words[1] in ("-", "-c")):
         code = " ".join(words[2:]) + shell.input.text
@@ -149,7 +157,10 @@ def named(shell: Shell, words: list[str]) -> str:
 def _mark_configs(shell: Shell, words: list[str]) -> None:
     for flag, word in pairwise(words):
         name, _, path = word.rpartition("=")
-        if path.endswith(_CONFIG_SUFFIXES) and (name or flag) not in _READING_FLAGS:
+        if (
+            path.endswith(_CONFIG_SUFFIXES)
+            and (name or flag) not in shell.session.launchers.config_flags
+        ):
             shell.session.budget.spend(len(shell.state.files.written))
             shell.state.write(path, Unknown(f"{named(shell, words)} may change {path}"))
 
@@ -165,7 +176,8 @@ def unknown_result(shell: Shell, words: list[str]) -> Status:
     if shell.output is not None:
         label = shown(words[0]).partition("=")[0].rpartition("/")[2].lower()[:40]
         inputs = (*words, shell.input.text, shell.state.files.cwd, shell.session.origin)
-        shell.print(shell.session.result(f"output_of_{label}", *inputs), "\n")
+        phrase = f"the path of {words[-1]}" if label == "which" else f"the output of {label}"
+        shell.print(shell.session.result(phrase, *inputs), "\n")
     return None
 
 

@@ -83,7 +83,7 @@ def of_command(shell: Shell, program: str) -> PythonEnvironment:
     """Return the environment of a command whose first word is `program`."""
     if "/" in program and not program.endswith(".py"):
         return at_prefix(shell, _two_up(program) or ".")
-    if HOLE.fullmatch(program) and "which" not in program:
+    if HOLE.fullmatch(program) and "<the path of" not in shown(program):
         return unseen(shell, f"the environment of {shown(program)}, which is not known")
     path = shell.state.scalar("PATH") or ""
     if path == shell.state.search_path:

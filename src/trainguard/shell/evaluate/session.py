@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 from trainguard.engine.rule import Rule
+from trainguard.launchers.names import LauncherNames
 from trainguard.model.command import Command
 from trainguard.model.files import Document
 from trainguard.model.findings import Finding
-from trainguard.model.holes import HOLE, hole
+from trainguard.model.holes import HOLE, described, hole
 from trainguard.model.settings import NOWHERE, Origin, Unknown
 from trainguard.shell.limits import Budget
 
@@ -25,16 +27,20 @@ class Session:
     """`handlers` maps a command's name to the "module:function" that stands in for it.
 
     A variable or argument that nothing sets is presumed absent where the script provides for that,
-    as in `[ -z "$X" ]`. A `wary` session presumes nothing.
+    as in `[ -z "$X" ]`. A `cautious` session presumes nothing.
     """
 
-    def __init__(self, handlers: Mapping[str, str], wary: bool = False) -> None:
+    def __init__(
+        self, handlers: Mapping[str, str], launchers: LauncherNames, cautious: bool = False
+    ) -> None:
         self.handlers = handlers
-        self.wary = wary
+        self.launchers = launchers
+        self.cautious = cautious
         self.budget = Budget()
         self.commands: list[Command] = []
-        # The commands started with `&` since the script last waited, each after its job's number.
-        self.running: list[tuple[int, Command]] = []
+        self.command_numbers = itertools.count(1)
+        # The numbers of each job and command started with `&` since the script last waited.
+        self.running: list[tuple[int, int]] = []
         self.findings: dict[Rule, list[Finding]] = {}
         self.unread: list[Unknown] = []
         # The command that is being read.
@@ -54,7 +60,7 @@ class Session:
         self.single_words: set[str] = set()
         # The contents of the files that the script has read.
         self.file_texts: dict[str, None] = {}
-        self._absent: set[str] = set()
+        self.absent_variables: set[str] = set()
         self._holes: dict[Hashable, str] = {}
         self._uses: dict[str, int] = {}
 
@@ -78,11 +84,11 @@ class Session:
         return unknown
 
     def result(self, label: str, *inputs: Hashable) -> str:
-        """The hole for a result. The same label and inputs give the same hole."""
+        """Return the hole for a result that `label` describes. Equal inputs give equal holes."""
         key = (label, inputs)
         if key not in self._holes:
             uses = self._uses[label] = self._uses.get(label, 0) + 1
-            self._holes[key] = hole(label if uses == 1 else f"{label}_{uses}")
+            self._holes[key] = described(label, uses)
         return self._holes[key]
 
     def derived(self, label: str, *inputs: str) -> str:
@@ -90,28 +96,29 @@ class Session:
         cause = next(filter(None, map(HOLE.search, inputs)), None)
         return (cause[0] if cause else "") + self.result(label, *inputs)
 
-    def blur(self, name: str, choices: Sequence[str]) -> str:
-        unknown = self.result(f"{name}_after_line_{self.origin.line}", *choices)
+    def one_of(self, name: str, choices: Sequence[str]) -> str:
+        """Return the hole for a value that depends on which branch the script takes."""
+        unknown = self.result(f"the value of {name} after line {self.origin.line}", *choices)
         self.choices[unknown] = choices
         return unknown
 
     def absent(self, name: str) -> str:
         """The hole for a variable or argument that nothing sets."""
         unknown = hole(name)
-        self._absent.add(unknown)
+        self.absent_variables.add(unknown)
         return unknown
 
     def presume(self) -> bool:
         """Whether what is missing here may be taken as missing for the job."""
         self.presumptions += 1
-        return not self.wary
+        return not self.cautious
 
     def is_empty(self, value: str) -> bool | None:
         if not value or HOLE.sub("", value):
             return not value
-        if all(found[0] in self._absent for found in HOLE.finditer(value)):
+        if all(found[0] in self.absent_variables for found in HOLE.finditer(value)):
             return self.presume() or None
         return None
 
     def is_absent(self, value: str) -> bool:
-        return value in self._absent
+        return value in self.absent_variables

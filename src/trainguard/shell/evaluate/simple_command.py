@@ -37,8 +37,8 @@ def run_simple(shell: Shell, node: Simple) -> Status:
                 shell.print(shell.input.rest())
     else:
         status = _run(shell, node, words)
-    if node.slip and session.launches > launches:
-        session.report(node.slip.rule, typos.describe(node.slip))
+    if node.typo and session.launches > launches:
+        session.report(node.typo.rule, typos.describe(node.typo))
     return status
 
 
@@ -151,7 +151,7 @@ def _execute_program(shell: Shell, words: list[str]) -> Status:
     with shell.subshell() as child:
         reason = f"{programs.named(shell, words)} starts the launch, and cannot be read"
         child.state.gap = child.state.gap or Unknown(reason)
-        child.state.suspect(reason)
+        child.state.allow_unseen_files(reason)
         programs.forget_placement(child)
         wrapper = f"whichever environment `{shown(words[0])[:60]}` provides"
         python_environment.select(child, python_environment.unseen(shell, wrapper))

@@ -13,7 +13,7 @@ from trainguard.shell.syntax.text import cut, join
 
 Array: TypeAlias = "dict[int | str, str]"
 # Makes the hole that stands for a named thing, given the texts that it may be.
-Blur: TypeAlias = Callable[[str, Sequence[str]], str]
+MakeHole: TypeAlias = Callable[[str, Sequence[str]], str]
 
 
 class Variable:
@@ -44,7 +44,8 @@ UNSET = Variable(None)
 class State:
     """Only `variables` changes in place. The other containers are replaced, so copies share them.
 
-    `gap` says why the environment may hold more. With `blind`, the script's own variables may too.
+    `gap` says why the environment may hold more. With `any_variable_may_be_set`, the script may
+    also have variables that were not seen.
     """
 
     def __init__(self, variables: dict[str, Variable], files: Files) -> None:
@@ -53,7 +54,7 @@ class State:
         self.arguments: Sequence[str] = ()
         self.directories: tuple[str, ...] = ()
         self.gap: Unknown | None = None
-        self.blind = False
+        self.any_variable_may_be_set = False
         # The active Python environment, and what PATH held when it was selected.
         self.python = PythonEnvironment()
         self.search_path = self.scalar("PATH") or ""
@@ -92,30 +93,30 @@ class State:
         written = {**self.files.written, self.files.resolve(path): content}
         self.files = self.files._replace(written=written)
 
-    def suspect(self, reason: str) -> None:
+    def allow_unseen_files(self, reason: str) -> None:
         """From here on, a file that is absent may exist for the job."""
         if not self.files.doubt:
             self.files = self.files._replace(doubt=Unknown(reason))
 
-    def merge(self, other: State, blur: Blur) -> None:
+    def merge(self, other: State, make_hole: MakeHole) -> None:
         """Keep what holds in both states."""
         mine, theirs = self.variables, other.variables
         changed = [name for name, each in mine.items() if theirs.get(name) is not each]
         for name in changed + [name for name in theirs if name not in mine]:
-            mine[name] = _merge_variables(name, mine.get(name), theirs.get(name), blur)
+            mine[name] = _merge_variables(name, mine.get(name), theirs.get(name), make_hole)
         if self.arguments != other.arguments:
-            self.arguments = _merge_lists("arguments", self.arguments, other.arguments, blur)
+            self.arguments = _merge_lists("arguments", self.arguments, other.arguments, make_hole)
         if self.files is not other.files:
-            self.files = _merge_files(self.files, other.files, blur)
+            self.files = _merge_files(self.files, other.files, make_hole)
         self.gap = self.gap or other.gap
-        self.blind |= other.blind
+        self.any_variable_may_be_set |= other.any_variable_may_be_set
         if self.python.prefix != other.python.prefix or other.python.unknown:
             reason = "the job's Python environment depends on a condition that is not known"
             unknown = self.python.unknown or other.python.unknown or Unknown(reason)
             self.python = PythonEnvironment(None, unknown, self.python.origin)
 
 
-def merge_texts(name: str, one: str, other: str, blur: Blur) -> str:
+def merge_texts(name: str, one: str, other: str, make_hole: MakeHole) -> str:
     """Keep the words that both start and end with, so that one optional flag hides no others."""
     if one == other:
         return one
@@ -125,7 +126,9 @@ def merge_texts(name: str, one: str, other: str, blur: Blur) -> str:
     # `A` against `A --flag`: the blank belongs to the hole's surroundings.
     before = " " if head and any(each[:1].isspace() for each in middles) else ""
     after = " " if tail and any(each[-1:].isspace() for each in middles) else ""
-    return join([cut(one, 0, head), before, blur(name, middles), after, cut(one, len(one) - tail)])
+    return join(
+        [cut(one, 0, head), before, make_hole(name, middles), after, cut(one, len(one) - tail)]
+    )
 
 
 def _shared_ends(one: Sequence[str], other: Sequence[str]) -> tuple[Sequence[str], Sequence[str]]:
@@ -135,14 +138,16 @@ def _shared_ends(one: Sequence[str], other: Sequence[str]) -> tuple[Sequence[str
     return one[:head], one[len(one) - tail :]
 
 
-def _merge_lists(name: str, one: Sequence[str], other: Sequence[str], blur: Blur) -> list[str]:
+def _merge_lists(
+    name: str, one: Sequence[str], other: Sequence[str], make_hole: MakeHole
+) -> list[str]:
     head, tail = _shared_ends(one, other)
     middles = [join(each[len(head) : len(each) - len(tail)], " ") for each in (one, other)]
-    return [*head, blur(name, middles), *tail]
+    return [*head, make_hole(name, middles), *tail]
 
 
 def _merge_variables(
-    name: str, one: Variable | None, other: Variable | None, blur: Blur
+    name: str, one: Variable | None, other: Variable | None, make_hole: MakeHole
 ) -> Variable:
     some = one or other or UNSET
     one, other = one or UNSET, other or UNSET
@@ -154,16 +159,16 @@ def _merge_variables(
     elif "A" in flags:
         left, right = as_array(first), as_array(second)
         value = {
-            key: merge_texts(name, left.get(key, ""), right.get(key, ""), blur)
+            key: merge_texts(name, left.get(key, ""), right.get(key, ""), make_hole)
             for key in {**left, **right}
         }
     elif isinstance(first, dict) or isinstance(second, dict):
         lists = (list(as_array(each).values()) for each in (first, second))
-        value = dict(enumerate(_merge_lists(name, next(lists), next(lists), blur)))
+        value = dict(enumerate(_merge_lists(name, next(lists), next(lists), make_hole)))
     elif first is None or second is None or first == second:
-        value = blur(name, [first or "", second or ""])
+        value = make_hole(name, [first or "", second or ""])
     else:
-        value = merge_texts(name, first, second, blur)
+        value = merge_texts(name, first, second, make_hole)
     return Variable(value, flags, some.origin, some.given)
 
 
@@ -173,7 +178,7 @@ def as_array(value: str | Array | None) -> Array:
     return {} if value is None else {0: value}
 
 
-def _merge_files(one: Files, other: Files, blur: Blur) -> Files:
+def _merge_files(one: Files, other: Files, make_hole: MakeHole) -> Files:
     written: Mapping[str, Document | Unknown] = one.written
     if written is not other.written:
         written = {
@@ -182,5 +187,5 @@ def _merge_files(one: Files, other: Files, blur: Blur) -> Files:
             else Unknown(f"what {path} holds depends on a condition that is not known")
             for path, content in {**one.written, **other.written}.items()
         }
-    cwd = one.cwd if one.cwd == other.cwd else blur("directory", ())
+    cwd = one.cwd if one.cwd == other.cwd else make_hole("directory", ())
     return Files(cwd, written, one.doubt or other.doubt, one.tree, one.folders | other.folders)

@@ -44,7 +44,9 @@ def read_file(shell: Shell, path: str) -> str:
         except NotKnown:
             document = None
     if document is None or document.text.count("\n") > MAX_LINES:
-        return shell.session.result("contents", files.resolve(path))
+        return shell.session.result(
+            "the text of a file that cannot be read here", files.resolve(path)
+        )
     shell.session.budget.spend(len(document.text))
     shell.session.note_file_text(document)
     return from_document(document)

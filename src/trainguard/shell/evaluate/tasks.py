@@ -18,30 +18,41 @@ def run_tasks(
     shell: Shell, words: list[str], placement: Placement, prepare: Callable[[Shell, bool], None]
 ) -> Status:
     """`prepare` gives a shell the variables of the first task, or with True, of the last."""
+    shell.session.launches += not words or not words[0].strip()
+
+    def run(task: Shell, last: bool) -> Status:
+        prepare(task, last)
+        return execute(task, words)
+
+    several = placement.nodes.raw != 1 or placement.tasks_per_node.raw != 1
+    return run_first_and_last(shell, placement, run, several)
+
+
+def run_first_and_last(
+    shell: Shell, placement: Placement, run: Callable[[Shell, bool], Status], several: bool
+) -> Status:
+    """Run the first task and, if there are `several`, mark what the last one does differently."""
     session, before = shell.session, shell.state.copy()
-    session.launches += not words or not words[0].strip()
     start, steps, origin = len(session.commands), session.budget.steps, session.origin
     with shell.subshell() as first:
         first.placement = placement
-        prepare(first, False)
-        first.status = execute(first, words)
+        first.status = run(first, False)
     status, after, output = shell.status, shell.state, shell.output
     middle = len(session.commands)
-    if placement.nodes.raw != 1 or placement.tasks_per_node.raw != 1:
+    if several:
         shell.state, session.origin = before, origin
         with shell.subshell() as last:
             last.placement, last.output = placement, None
             if placement.nodes.raw != 1:
-                last.host = session.result("hostname_of_last_node")
-            prepare(last, True)
-            execute(last, words)
+                last.host = session.result("the name of the last node")
+            run(last, True)
         shell.state = after
         session.commands[start:] = _compare(
             session.commands[start:middle], session.commands[middle:]
         )
         if output is not None:
             # Every task prints, and we have followed only one of them.
-            shell.print(session.result("output_of_other_tasks", steps), "\n")
+            shell.print(session.result("the output of the other tasks", steps), "\n")
     return status
 
 
@@ -64,7 +75,7 @@ def _compare(firsts: list[Command], lasts: list[Command]) -> list[Command]:
 def _mark_words(words: tuple[Word, ...], others: Sequence[Word]) -> tuple[Word, ...]:
     texts = [each.text for each in others]
     if texts == [each.text for each in words]:
-        return words  # the very tuple, by which commands that run alongside know this one
+        return words
     if len(words) == len(others):
         differs = [word.text != text for word, text in zip(words, texts, strict=True)]
     else:
@@ -80,5 +91,5 @@ def _mark_env(env: Settings, other: Settings) -> Settings:
     for name, each in env.entries.items():
         last = other.entries.get(name)
         if last is not each and (last is None or last.raw != each.raw or last.varies):
-            env[name] = Setting(name, each.raw, each.origin, given=each.given, varies=True)
+            env[name] = Setting(each.name, each.raw, each.origin, given=each.given, varies=True)
     return env

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
-from trainguard.model.holes import has_hole, hole
+from trainguard.model.holes import RANDOM_VALUE, described, has_hole, hole
 from trainguard.shell.evaluate import arithmetic
 from trainguard.shell.evaluate.state import UNSET, Array, Variable, as_array
 from trainguard.shell.limits import check_items
@@ -54,26 +54,33 @@ def lookup(shell: Shell, name: str) -> str | Array | None:
     if name in ("@", "*", "#"):
         shell.forwarding |= name != "#"
         if shell.open_arguments and not session.presume() and not arguments:
-            return session.result("count") if name == "#" else session.blur("arguments", ())
+            return (
+                session.result("the number of arguments")
+                if name == "#"
+                else session.one_of("arguments", ())
+            )
         if name != "#":
             return dict(enumerate(arguments))
         uncounted = any(each in session.choices for each in arguments)
         return session.derived("count", *arguments) if uncounted else str(len(arguments))
     if name == "?":
-        return "0" if shell.status else session.result("status", session.origin)
+        return "0" if shell.status else session.result("an exit status", session.origin)
     if name == "BASH_SOURCE":
         return shell.source
     if name == "BASH_VERSION":
-        return hole("bash_version") + "-release"
+        return described("the version of bash") + "-release"
     if name == "PWD":
         return shell.state.files.cwd
     if name == "HOSTNAME":
         return shell.host
     if name in ("$", "-"):
-        return session.result("pid" if name == "$" else "options", shell.host)
+        return session.result(
+            RANDOM_VALUE if name == "$" else "the set of shell options", shell.host
+        )
     if name in _CHANGING:
-        return session.result(name.lower(), shell.host, session.budget.steps)
-    return hole(name) if shell.state.blind else session.absent(name)
+        label = RANDOM_VALUE if name.endswith(("RANDOM", "PID")) else f"the value of {name}"
+        return session.result(label, shell.host, session.budget.steps)
+    return hole(name) if shell.state.any_variable_may_be_set else session.absent(name)
 
 
 def key_of(shell: Shell, name: str, array: Array, index: str) -> int | str:
@@ -117,7 +124,9 @@ def bind(shell: Shell, binding: Binding) -> None:
     if "x" not in flags and (shell.exports_all or (not old and name in shell.exported_early)):
         flags += "x"
     # Appending to a variable that nothing has set is a common way to start it.
-    current = old.value if old else lookup(shell, name) if shell.state.blind else None
+    current = (
+        old.value if old else lookup(shell, name) if shell.state.any_variable_may_be_set else None
+    )
     value: str | Array
     if isinstance(binding.value, list):
         value = _array(shell, name, as_array(current) if binding.append else {}, binding.value)

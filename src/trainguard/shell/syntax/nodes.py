@@ -70,7 +70,7 @@ class Redirect(NamedTuple):
     target: Parts
 
 
-class Slip(NamedTuple):
+class Typo(NamedTuple):
     """A command that ends before its author meant it to. `lost` starts the line left behind."""
 
     rule: Rule
@@ -87,7 +87,7 @@ class Simple(NamedTuple):
     declared: list[Assignment]
     redirects: list[Redirect]
     origin: Origin
-    slip: Slip | None
+    typo: Typo | None
 
 
 class Block(NamedTuple):

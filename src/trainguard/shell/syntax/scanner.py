@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NoReturn
 
-from trainguard.model.holes import hole
+from trainguard.model.holes import described
 from trainguard.model.settings import Origin
 from trainguard.shell.limits import MAX_NESTING, Budget, LimitError
 from trainguard.shell.syntax.nodes import (
@@ -86,8 +86,8 @@ class Scanner:
         while (mark := self.text[self.position : self.position + 1]) and mark in "<>(":
             start, origin = self.position, self.origin()
             if found := self.scan(_PLACEHOLDER):
-                label = f"{found[0][1:].partition('>')[0].lower()}_at_line_{origin.line}"
-                parts.append(Literal(placed(hole(label), origin), True))
+                label = f"{found[0][1:].partition('>')[0]} at line {origin.line}"
+                parts.append(Literal(placed(described(label), origin), True))
             elif self.take("<(") or self.take(">("):
                 parts.append(Substitution(self.commands_until(")"), True, origin, as_file=True))
             elif mark == "(" and parts and self.text[start - 1] in "@+*?!":

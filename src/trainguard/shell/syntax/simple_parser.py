@@ -9,7 +9,7 @@ from trainguard.shell.limits import MAX_LINES, Budget
 from trainguard.shell.syntax.nodes import Assignment, Literal, Parts, Redirect, Simple, plain
 from trainguard.shell.syntax.scanner import Scanner
 from trainguard.shell.syntax.text import cut, lines_of, unlines
-from trainguard.shell.syntax.typos import find_slip
+from trainguard.shell.syntax.typos import find_typo
 
 DECLARATIONS = frozenset({"export", "declare", "typeset", "local", "readonly"})
 
@@ -54,8 +54,8 @@ class SimpleParser(Scanner):
             self.scan(_BLANKS)
         if end == start:
             self.unexpected()
-        slip = find_slip(self.text, start, end, self.position) if command.words else None
-        return command._replace(slip=slip) if slip else command
+        typo = find_typo(self.text, start, end, self.position) if command.words else None
+        return command._replace(typo=typo) if typo else command
 
     def unexpected(self) -> NoReturn:
         # Only an operator or a keyword is quoted, since other text may hold a secret.

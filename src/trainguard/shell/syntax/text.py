@@ -106,6 +106,28 @@ def from_document(document: Document) -> Text:
     return _text(document.text, offsets, [document.at(i + 1) for i in range(len(lines))])
 
 
+def embedded(value: str, start: Origin, source: Document) -> Text:
+    """Return a text from a YAML file, with each part at its line, even if the lines were folded."""
+    if not start.line or start.file != source.start.file or len(value.split(None, 1)) < 2:
+        return placed(value, start)
+    lines = source.text.split("\n")[start.line - (source.start.line or 1) :]
+    offsets, origins, position = [0], [start], 0
+    for index, line in enumerate(lines[: len(value)]):
+        # Variables may have been expanded and quotes removed, so match the line's plain start.
+        line = line.strip()
+        probe = line if line in value else re.split(r"""[$"'\\]""", line)[0]
+        found = value.find(probe, position) if probe else -1
+        if found < 0 or not (found == 0 or value[found - 1].isspace()):
+            continue
+        if found > offsets[-1]:
+            offsets.append(found)
+            origins.append(Origin(start.file, start.line + index))
+        position = found + len(probe)
+        if not value[position:].strip():
+            break
+    return _text(value, offsets, origins)
+
+
 def to_document(value: str, fallback: Origin) -> Document:
     """A written file. It has line numbers only if its lines follow those of its source."""
     body = value.rstrip("\n")

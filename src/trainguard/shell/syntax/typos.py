@@ -1,4 +1,4 @@
-"""Typing slips that cut a command short or spoil its arguments, and what is said about them."""
+"""Finds and describes typos that end a command early or change its arguments."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from trainguard.model.holes import HOLE
 from trainguard.model.settings import Origin
 from trainguard.shell import diagnostics
 from trainguard.shell.evaluate.state import State
-from trainguard.shell.syntax.nodes import Simple, Slip
+from trainguard.shell.syntax.nodes import Simple, Typo
 from trainguard.shell.syntax.text import Text, origin_of
 
 SPACE = diagnostics.SPACE_AFTER_BACKSLASH
@@ -26,24 +26,24 @@ _LOOKALIKE = (
     rf"|^--[\w-]+({_BLANK})|^(?:--[\w-]+=)?([\u2018\u201c])[!-~]+[\u2019\u201d]$"
 )
 _CAUSES = {
-    SPACE: ("a space follows the backslash", "Delete everything after the backslash."),
+    SPACE: ("A space follows the backslash", "Delete everything after the backslash."),
     COMMENT: (
-        "a comment stands inside the continued command",
+        "A comment is inside the continued command",
         "Move the comment above the command, or keep the arguments in an array.",
     ),
     MISSING: (
-        "this line is not joined to the next argument",
-        "End each line but the last with a backslash, and leave no blank line between them.",
+        "This line is not joined to the next argument",
+        "End every line except the last with a backslash, and leave no blank line between them.",
     ),
 }
 
 
-def find_slip(text: str, start: int, end: int, stop: int) -> Slip | None:
+def find_typo(text: str, start: int, end: int, stop: int) -> Typo | None:
     """The command's words span `start` to `end`. Blanks and a comment follow, up to `stop`."""
     tail = text[end:stop]
     comment = end + tail.find("#") if "#" in tail else None
     if comment is not None and (lost := _joined_to_comment(text, comment, stop)):
-        return Slip(COMMENT, origin_of(text, comment), lost, True)
+        return Typo(COMMENT, origin_of(text, comment), lost, True)
     following = _NEXT_CODE.match(text, stop)
     if not following:
         return None
@@ -60,11 +60,11 @@ def find_slip(text: str, start: int, end: int, stop: int) -> Slip | None:
     belongs = bool(lost) and _adjacent(between) and (len(indent) > column or lost.endswith(".py"))
     if space:
         broken = is_flag or belongs
-        return Slip(SPACE, origin_of(text, space.start()), lost * broken, broken)
+        return Typo(SPACE, origin_of(text, space.start()), lost * broken, broken)
     if comment is not None and (is_flag or belongs):
-        return Slip(COMMENT, origin_of(text, comment), lost, _adjacent(between))
+        return Typo(COMMENT, origin_of(text, comment), lost, _adjacent(between))
     if is_flag:
-        return Slip(MISSING, origin_of(text, end - 1), lost, "\\" in tail or _adjacent(between))
+        return Typo(MISSING, origin_of(text, end - 1), lost, "\\" in tail or _adjacent(between))
     return None
 
 
@@ -82,19 +82,19 @@ def _joined_to_comment(text: str, start: int, stop: int) -> str | None:
     return None
 
 
-def describe(slip: Slip) -> Finding:
-    cause, fix = _CAUSES[slip.rule]
-    if slip.lost:
-        effect = f"the launch command ends here, without `{slip.lost}` and what follows it"
+def describe(typo: Typo) -> Finding:
+    cause, fix = _CAUSES[typo.rule]
+    if typo.lost:
+        effect = f"the launch command ends here, without `{typo.lost}` and what follows it"
     else:
         effect = "the launch gets a stray argument"
-    return (error if slip.certain else warning)(f"{cause}, so {effect}", fix, slip.origin)
+    return (error if typo.certain else warning)(f"{cause}, so {effect}.", fix, typo.origin)
 
 
 def misplaced_assignment(name: str, origin: Origin) -> Finding:
     return error(
-        f"{name}=... comes from a variable or follows another command, so it is taken for the"
-        " program to run, and the launch fails",
+        f"{name}=... comes from a variable or follows another command. It is then treated as the"
+        " name of the program to run, so the launch fails.",
         f"Write `env {name}=...`, or export {name} beforehand.",
         origin,
     )
@@ -109,17 +109,17 @@ def spaced_name(node: Simple, words: Sequence[str]) -> str | None:
 
 
 def spaced_assignment(name: str, needed: bool, origin: Origin) -> Finding:
-    message = f"a space stands next to the = after {name}, so bash does not assign it"
+    message = f"There is a space next to the = after {name}, so bash does not assign the variable."
     return (error if needed else warning)(message, f"Write {name}=VALUE, with no space.", origin)
 
 
-def stray_arguments(words: Sequence[str]) -> Iterator[Slip]:
-    """The same slips inside a string or an array leave an argument behind instead."""
+def stray_arguments(words: Sequence[str]) -> Iterator[Typo]:
+    """The same typos inside a string or an array leave an argument behind instead."""
     for before, word, after in zip(words, words[1:], [*words[2:], ""], strict=False):
         if word == "\\" or (word.startswith(" --") and " " not in word[1:]):
-            yield Slip(SPACE, origin_of(word), "", word != "\\" or after.startswith("--"))
+            yield Typo(SPACE, origin_of(word), "", word != "\\" or after.startswith("--"))
         elif (word == "#" or word.startswith("#--")) and origin_of(before) != origin_of(word):
-            yield Slip(COMMENT, origin_of(word), "", word != "#" or after.startswith("--"))
+            yield Typo(COMMENT, origin_of(word), "", word != "#" or after.startswith("--"))
 
 
 def lookalikes(words: Sequence[str]) -> Iterator[Finding]:
@@ -133,7 +133,7 @@ def lookalikes(words: Sequence[str]) -> Iterator[Finding]:
             quote = "QUOTATION" in unicodedata.name(found[group])
             effect = "the quotes stay in the value" if quote else "the argument is misread"
             yield (warning if quote else error)(
-                f"{word.partition('=')[0][:40]} holds {character}, so {effect}",
+                f"{word.partition('=')[0][:40]} contains {character}, so {effect}.",
                 "Retype it with plain dashes, spaces and quotes.",
                 origin_of(word, found.start(group)),
             )
@@ -148,5 +148,5 @@ def unexported(state: State) -> Iterator[Finding]:
         variable = state.variables[name]
         lost = "x" not in variable.flags and isinstance(variable.value, str)
         if lost and tree.text.count(name) == 1:
-            message = f"{name} is assigned but not exported, so the launch does not get it"
+            message = f"{name} is assigned but not exported, so the launch does not get it."
             yield note(message, f"Write export {name}=...", variable.origin)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from trainguard.model.command import UNKNOWN_NODE_COUNT, Placement
 from trainguard.model.files import Document
-from trainguard.model.holes import has_hole, hole, shown
+from trainguard.model.holes import FIRST_HOST, described, has_hole, shown
 from trainguard.model.settings import Setting, Unknown
 from trainguard.shell.commands.slurm import faults
 from trainguard.shell.commands.slurm.layout import Layout, lay_out, requested_nodes, with_resources
@@ -43,7 +43,7 @@ _UNKNOWN_IN_EVERY_JOB = (
 )
 # A job that asks for this many GPUs on each node is taken to have asked for them all.
 _FULL_NODE = 8
-_NODE_LIST = hole("slurm_job_nodelist")
+_NODE_LIST = described("SLURM_JOB_NODELIST")
 
 
 def is_batch_script(document: Document) -> bool:
@@ -52,8 +52,7 @@ def is_batch_script(document: Document) -> bool:
 
 
 def export_count(shell: Shell, value: Setting[int], *names: str) -> None:
-    """An unknown count is named after its variable, in lower case since exporting it is no help."""
-    text = str(value.raw) if value.known else hole(names[0].lower())
+    text = str(value.raw) if value.known else described(names[0])
     for name in names:
         shell.state.export(name, text, value.origin, given=False)
 
@@ -61,7 +60,11 @@ def export_count(shell: Shell, value: Setting[int], *names: str) -> None:
 def export_gpus(shell: Shell, on_node: Setting[int], visible: Setting[int]) -> None:
     export_count(shell, on_node, "SLURM_GPUS_ON_NODE")
     known = visible.known and visible.value <= MAX_ITEMS
-    devices = ",".join(map(str, range(visible.value))) if known else hole("allocated_gpus")
+    devices = (
+        ",".join(map(str, range(visible.value)))
+        if known
+        else described("the list of GPUs that Slurm assigns")
+    )
     shell.state.export("CUDA_VISIBLE_DEVICES", devices, visible.origin, given=False)
 
 
@@ -167,7 +170,7 @@ def _export_job(shell: Shell, options: Options, layout: Layout) -> None:
             shell.state.export(name, value, given=False)
 
     for name in _UNKNOWN_IN_EVERY_JOB:
-        export(hole(name.lower()), name)
+        export(described(name), name)
     for name, variable in OPTION_VARIABLES.items():
         if name in options:
             shell.state.export(variable, str(options[name].raw), options[name].origin, given=False)
@@ -175,8 +178,8 @@ def _export_job(shell: Shell, options: Options, layout: Layout) -> None:
     if options.keys() & {"ntasks", "ntasks-per-node", "gpus-per-task"}:
         export_count(shell, layout.tasks, "SLURM_NTASKS", "SLURM_NPROCS")
     if "array" in options:
-        export(hole("slurm_array_task_id"), "SLURM_ARRAY_TASK_ID")
-    export(hole("slurm_job_id"), "SLURM_JOB_ID", "SLURM_JOBID")
+        export(described("SLURM_ARRAY_TASK_ID"), "SLURM_ARRAY_TASK_ID")
+    export(described("SLURM_JOB_ID"), "SLURM_JOB_ID", "SLURM_JOBID")
     export(_NODE_LIST, "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     export(shell.state.files.cwd, "SLURM_SUBMIT_DIR")
     export("0", "SLURM_PROCID", "SLURM_NODEID", "SLURM_LOCALID")
@@ -206,12 +209,12 @@ def sbatch(shell: Shell, words: list[str]) -> Status:
     if script is None:
         session.skip(f"the batch script {shown(name)} cannot be read here")
         raise Unsupported
-    script = encoding.tidy(session, script, batch=True)
+    script = encoding.normalize(session, script, batch=True)
     with shell.calling(name), scripts.process(shell, name, rest[1:]) as job:
         job.output, job.background = None, 0
         start_job(job, script, options)
         scripts.run_text(job, from_document(script))
-    shell.print(session.result("sbatch", session.budget.steps), "\n")
+    shell.print(session.result("the output of sbatch", session.budget.steps), "\n")
     return True
 
 
@@ -231,7 +234,7 @@ def scontrol(shell: Shell, words: list[str]) -> Status:
     asks = re.fullmatch(f"show hostnames?(?: {_NODE_LIST})?", " ".join(words[1:]))
     if not asks or not nodes.known or nodes.value > MAX_ITEMS:
         raise Unsupported
-    names = [hole("hostname"), *(hole(f"node_{i}") for i in range(1, nodes.value))]
+    names = [FIRST_HOST, *(described(f"the name of node {i}") for i in range(1, nodes.value))]
     shell.session.single_words.update(names)
     shell.print(unlines(names))
     return True

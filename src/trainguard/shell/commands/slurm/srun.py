@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trainguard.model.command import UNKNOWN_NODE_COUNT, Placement
-from trainguard.model.holes import HOLE, has_hole, hole
+from trainguard.model.command import UNKNOWN_NODE_COUNT, Placement, Scheduler
+from trainguard.model.holes import HOLE, described, has_hole
 from trainguard.model.settings import Setting, Unknown, derive
 from trainguard.shell.commands.slurm import faults
 from trainguard.shell.commands.slurm import job as slurm
@@ -56,7 +56,9 @@ def srun(shell: Shell, words: list[str]) -> Status:
             slurm.export_gpus(task, on_node, bound or gpus)
         if "ntasks-per-node" in options:
             # Whether the task sees the step's value or the job's depends on the other options.
-            task.state.export("SLURM_NTASKS_PER_NODE", hole("slurm_ntasks_per_node"), given=False)
+            task.state.export(
+                "SLURM_NTASKS_PER_NODE", described("SLURM_NTASKS_PER_NODE"), given=False
+            )
         if options.keys() & {"container-image", "container-name", "container", "environment"}:
             from trainguard.shell.commands.containers import enter_pyxis
 
@@ -145,6 +147,7 @@ def _placement(shell: Shell, options: Options, layout: Layout) -> Placement:
     bound = _bound_gpus(shell, options, layout)
     return job._replace(
         spawner="srun",
+        scheduler=Scheduler(),
         allocated_nodes=allocated,
         nodes=nodes,
         tasks_per_node=layout.tasks_per_node,
@@ -185,12 +188,12 @@ def _export_task(task: Shell, layout: Layout, last: bool) -> None:
     for name, total in counts.items():
         slurm.export_count(task, rank_among(total, last), name)
     if task.placement.spawner is None:
-        task.state.export("SLURM_NODEID", hole("slurm_nodeid"), given=False)
+        task.state.export("SLURM_NODEID", described("SLURM_NODEID"), given=False)
     slurm.export_count(task, layout.tasks, "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS")
     slurm.export_count(task, layout.nodes, "SLURM_NNODES", "SLURM_STEP_NUM_NODES")
     task.state.export("SLURMD_NODENAME", task.host, given=False)
     if "SLURM_JOB_ID" not in task.state.variables:
-        task.state.export("SLURM_JOB_ID", hole("slurm_job_id"), given=False)
+        task.state.export("SLURM_JOB_ID", described("SLURM_JOB_ID"), given=False)
         slurm.export_count(task, task.placement.allocated_nodes, "SLURM_JOB_NUM_NODES")
 
 

@@ -1,4 +1,4 @@
-"""torchrun's command line. A test holds these tables to the installed parser."""
+"""torchrun's command line. A test compares these tables with the installed parser."""
 
 from __future__ import annotations
 
