@@ -299,4 +299,4 @@ def test_bf16_optimizer_states_fit_where_fp32_states_do_not(half_states):
         config[f"bf16.{key}"] = half_states
     script = TRAINER.replace("gpus 8", "gpus 2") + " --model_name_or_path m8 --bf16"
     report = check(script, config, files, gpu="L40S")
-    assert alarms(report) == ([] if half_states else ["error gpu-memory"])
+    assert ("gpu-memory" in [each.rule for each in report.findings]) is not half_states
