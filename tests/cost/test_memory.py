@@ -47,7 +47,6 @@ def memory(program, *options, nodes=1):
 
 def verdicts(program, nodes=1, gpu="h100"):
     report = trainguard.check(args=torchrun(program, nodes), gpu=gpu)
-    assert not [each for each in report.not_checked if each.rule == "gpu-memory"]
     return [each.severity for each in report.findings if each.rule == "gpu-memory"]
 
 

@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-
-from packaging.version import InvalidVersion
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from trainguard.checking.collector import FindingCollector
+from trainguard.checking.inputs import Input, inputs_named
+from trainguard.checking.masking import secrets_of
+from trainguard.checking.options import Assumed, reader_for
 from trainguard.checking.report import Report
+from trainguard.checking.suppressions import Sources
+from trainguard.checking.time_limit import TimeLimit
+from trainguard.checking.unread import unread_arguments
 from trainguard.engine.config import UserConfig
-from trainguard.engine.registry import Registry, load_registry
 from trainguard.model.files import InputError
-from trainguard.model.launch import UNKNOWN_GPU, Launch
-from trainguard.model.settings import Setting
-from trainguard.model.versions import Versions, release
+from trainguard.model.launch import Launch
 from trainguard.model.workdir import forget_disk
 from trainguard.reading.pipeline import Reader, Reading
 from trainguard.util.internal_errors import describe, raise_if_debugging
-from trainguard.util.package_metadata import canonical
-from trainguard.util.suggest import nearest_name
 
 Path = str | os.PathLike[str]
-Assumed = Mapping[str, str] | Iterable[str]
 
 
 def check(
@@ -34,29 +32,42 @@ def check(
     assume: Assumed | None = None,
     env: Mapping[str, str] | None = None,
     skip_unrelated: bool = False,
+    on_launch: Callable[[Launch], None] | None = None,
 ) -> Report:
-    """Judge each file, or with no file the launch command in `args`. Nothing is run or written.
+    """Judge each file or, if there is none, the launch command in `args`. Nothing is run.
 
+    files: scripts, configs or directories. "-" stands for standard input.
     args: the scripts' arguments, or the words of a launch command.
     gpus_per_node: what a node has, before CUDA_VISIBLE_DEVICES.
-    assume: versions, as {"deepspeed": "0.19.3"} or ["deepspeed==0.19.3"]; else those installed.
-    env: what the scripts and the toggles see; by default this process's environment.
+    assume: versions, as {"deepspeed": "0.19.3"} or ["deepspeed==0.19.3"]. By default they are read
+        from the Python environment that each launch uses.
+    env: what the scripts and the toggles see. By default it is this process's environment.
     skip_unrelated: leave out the files that cannot be read or hold no launch.
+    on_launch: called with each launch after it has been read, and before the rules are applied.
 
-    Raises InputError for a bad option, or if no file can be read. If only some cannot, they are
-    listed in the report's `unusable`.
+    Raises InputError for a bad option, or if no file can be read. If only some files cannot be
+    read, they are listed in the report's `unusable`.
     """
-    toggles = UserConfig(env)
-    reader = _reader(toggles, nodes, gpus_per_node, gpu, assume, env)
-    judge = FindingCollector(reader.registry, toggles)
-    unusable: list[str] = []
-    for reading in _readings(reader, files, args, unusable):
-        if reading.launches or not skip_unrelated:
-            judge.add(reading)
-    if skip_unrelated:
-        unusable.clear()
-    report = judge.report(unusable, reader.env, args)
-    if unusable and len(unusable) == len(set(files)):
+    config, limit, sources = UserConfig(env), TimeLimit(), Sources()
+    reader = reader_for(config, limit, nodes, gpus_per_node, gpu, assume, env)
+    collector = FindingCollector(reader.registry, config, sources, limit)
+    for source, reading in _readings(reader, limit, sources, files, args):
+        if isinstance(reading, InputError):
+            if source.found and source.is_script and not skip_unrelated:
+                collector.add_not_checked(str(reading), source.path)
+            elif not (source.found or skip_unrelated):
+                collector.unusable.append(str(reading))
+        elif reading.launches or not (source.found or skip_unrelated):
+            if on_launch:
+                for launch, _ in reading.launches:
+                    on_launch(launch)
+                limit.restart(limit.name)
+            collector.add(reading)
+    if not (collector.readings or collector.unusable or skip_unrelated):
+        for directory in map(os.fspath, files):
+            collector.add_not_checked("no launch found in this directory", directory)
+    report = collector.report(reader.env, args)
+    if report.unusable and not collector.readings:
         raise InputError("; ".join(report.unusable))
     return report
 
@@ -70,73 +81,52 @@ def read_launches(
     assume: Assumed | None = None,
     env: Mapping[str, str] | None = None,
 ) -> list[Launch]:
-    """The launches that `check` would judge. Raises InputError if any file cannot be read."""
-    reader = _reader(UserConfig(env), nodes, gpus_per_node, gpu, assume, env)
+    """Return the launches that `check` would judge. Raises InputError if a file cannot be read.
+
+    Their settings may hold secrets. `masking.secrets_of(launches).hide` removes them from a text.
+    """
+    limit, sources = TimeLimit(), Sources()
+    reader = reader_for(UserConfig(env), limit, nodes, gpus_per_node, gpu, assume, env)
+    launches: list[Launch] = []
     unusable: list[str] = []
-    readings = list(_readings(reader, files, args, unusable))
+    for source, reading in _readings(reader, limit, sources, files, args):
+        if isinstance(reading, Reading):
+            launches += (launch for launch, _ in reading.launches)
+        elif not source.found:
+            unusable.append(str(reading))
     if unusable:
-        raise InputError("; ".join(unusable))
-    return [launch for reading in readings for launch, _ in reading.launches]
-
-
-def _reader(
-    toggles: UserConfig,
-    nodes: int | None,
-    gpus_per_node: int | None,
-    gpu: str | None,
-    assume: Assumed | None,
-    env: Mapping[str, str] | None,
-) -> Reader:
-    for option, count, most in (
-        ("--nodes", nodes, 10**5),
-        ("--gpus-per-node", gpus_per_node, 1024),
-    ):
-        if count is not None and not 1 <= count <= most:
-            raise InputError(f"{option} {count}: expected a number from 1 to {most}")
-    model = UNKNOWN_GPU
-    if gpu is not None:
-        from trainguard.hardware import find_gpu
-
-        model = Setting("--gpu", find_gpu(gpu))
-    registry = load_registry(toggles.disabled)
-    versions = Versions(registry.frameworks, _pins(assume or (), registry))
-    env = dict(os.environ if env is None else env)
-    return Reader(registry, versions, env, nodes, gpus_per_node, model)
-
-
-def _pins(assume: Assumed, registry: Registry) -> dict[str, str]:
-    if isinstance(assume, Mapping):
-        assume = [f"{package}=={version}" for package, version in assume.items()]
-    known = {"torch", *(framework.package for framework in registry.frameworks)}
-    pins = {}
-    for pin in [assume] if isinstance(assume, str) else assume:
-        name, _, version = (part.strip() for part in pin.partition("=="))
-        package = canonical(name)
-        try:
-            release(version)
-        except InvalidVersion:
-            example = "as in deepspeed==0.19.3"
-            raise InputError(f"--assume {pin}: expected PACKAGE==VERSION, {example}") from None
-        # Rules may ask about other packages too, so only a near miss is a mistake.
-        if package not in known and (meant := nearest_name(package, known, cutoff=0.75)):
-            raise InputError(f"--assume {pin}: no such framework; did you mean {meant!r}?")
-        pins[package] = version
-    return pins
+        secrets = secrets_of(launches, texts=[*sources.texts(), " ".join(args)], env=reader.env)
+        raise InputError(secrets.hide("; ".join(unusable)))
+    return launches
 
 
 def _readings(
-    reader: Reader, files: Sequence[Path], args: Sequence[str], unusable: list[str]
-) -> Iterator[Reading]:
+    reader: Reader, limit: TimeLimit, sources: Sources, files: Sequence[Path], args: Sequence[str]
+) -> Iterator[tuple[Input, Reading | InputError]]:
     forget_disk()
-    if not files:
-        if not args:
-            raise InputError("nothing to check: name a file, or give a launch command after --")
-        yield reader.read_command(list(args))
-    for file in dict.fromkeys(files):
+    if not (files or args):
+        raise InputError("nothing to check: name a file, or give a launch command after --")
+    opened: set[str] = set()
+    for source in inputs_named(map(os.fspath, files)) if files else [Input("the command")]:
+        if source.found and not source.is_script and os.path.abspath(source.path) in opened:
+            continue  # it has been judged with its launch
+        limit.restart(source.path)
         try:
-            yield reader.read_file(os.fspath(file), list(args))
+            if files:
+                document = source.load()
+                sources.remember(document)
+                reading = reader.read_document(document, list(args))
+            else:
+                reading = reader.read_command(list(args))
+            for launch, _ in reading.launches:
+                launch.unread += unread_arguments(launch)
+                if launch.command:
+                    opened.update(launch.command.files.opened or ())
         except InputError as error:
-            unusable.append(str(error))
+            yield source, error
         except Exception as failure:
             raise_if_debugging(failure)
-            unusable.append(f"{file}: trainguard failed on it with {describe(failure)}")
+            cause = f"trainguard failed on it with {describe(failure)}"
+            yield source, InputError(f"{source.path}: {cause}")
+        else:
+            yield source, reading

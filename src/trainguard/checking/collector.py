@@ -3,59 +3,75 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from trainguard.checking.masking import secrets_of
 from trainguard.checking.report import Report
 from trainguard.checking.suppressions import Sources
+from trainguard.checking.time_limit import TimeLimit
 from trainguard.engine.config import UserConfig
 from trainguard.engine.registry import Registry, load_registry
 from trainguard.engine.rule import Rule
 from trainguard.engine.run import apply_rules
+from trainguard.model.files import InputError
 from trainguard.model.findings import Finding, NotChecked
 from trainguard.model.holes import shown
 from trainguard.model.launch import Launch
 from trainguard.model.settings import Origin
 from trainguard.reading.pipeline import Reading
-from trainguard.util.redaction import Secrets
 from trainguard.util.suggest import did_you_mean
 
-# A suggestion takes milliseconds, so a file of nothing but comments is not gone through.
+# Each suggestion takes milliseconds, so only the first comments of a file are validated.
 _MOST_COMMENTS_CHECKED = 50
 
 
 class FindingCollector:
-    """Gathers what the rules say, each thing once, less what the user has silenced."""
+    """Collects each finding once, and leaves out those that the user has silenced."""
 
-    def __init__(self, registry: Registry, toggles: UserConfig) -> None:
-        self._toggles = toggles
+    def __init__(
+        self, registry: Registry, config: UserConfig, sources: Sources, limit: TimeLimit
+    ) -> None:
+        self.readings: list[Reading] = []
+        # Why each input that could not be used was refused.
+        self.unusable: list[str] = []
+        self._config = config
         self._registry = registry
+        self._sources = sources
+        self._limit = limit
         self._guarded: set[str] = set()
-        self._sources = Sources()
         self._findings: dict[tuple[str, str, Origin], Finding] = {}
         self._not_checked: dict[NotChecked, None] = {}
         self._launches: list[Launch] = []
-        self._problems = [*toggles.problems, *toggles.misspelt_names()]
+        self._problems = [*config.problems, *config.misspelt_names()]
 
     def add(self, reading: Reading) -> None:
+        self.readings.append(reading)
         whole = reading.whole
         self._check_comments(whole.origin.file)
-        self._apply(whole, list(whole.reader_findings), set())
         if not reading.launches:
-            self._not_checked[NotChecked("", reading.lack, None, whole.origin)] = None
-        for launch, places in reading.launches:
-            self._launches.append(launch)
-            self._apply(launch, self._registry.rules_for(launch), places | {whole.origin})
+            self.add_not_checked(reading.lack, whole.origin.file)
+        try:
+            self._apply(whole, list(whole.reader_findings), set())
+            for launch, places in reading.launches:
+                self._apply(launch, self._registry.rules_for(launch), places | {whole.origin})
+                self._launches.append(launch)
+        except InputError as late:
+            self.unusable.append(str(late))
+            self.add_not_checked("the time limit was reached before the end", whole.origin.file)
+
+    def add_not_checked(self, reason: str, file: str | None) -> None:
+        self._not_checked[NotChecked("", reason, None, Origin(file))] = None
 
     def _apply(self, launch: Launch, rules: list[Rule], places: set[Origin]) -> None:
-        # The global mode governs running jobs. Someone who asks for a check wants its findings.
-        config = self._toggles
+        # The global mode is for running jobs. Someone who asks for a check wants its findings.
+        config = self._config
         rules = [
             rule
             for rule in rules
             if rule.id not in config.disabled and config.rule_modes.get(rule.id) != "off"
         ]
         self._guarded.update(r.id for r in rules if r.repairs and config.mode_of(r.id) == "repair")
-        findings, not_checked = apply_rules(launch, rules)
+        findings, not_checked = apply_rules(launch, rules, self._limit.enforce)
         places = {launch.origin, *places}
         commented = {place for place in places if self._sources.directives(place.file)}
         for finding in sorted(findings, key=lambda each: _position(each, launch)):
@@ -66,6 +82,17 @@ class FindingCollector:
         for each in not_checked:
             if not self._sources.silence(each.rule, commented):
                 self._not_checked[each] = None
+        if not any(str(each.remedy).startswith("--assume") for each in not_checked):
+            self._note_unknown_versions(launch)
+
+    def _note_unknown_versions(self, launch: Launch) -> None:
+        """Readers accept what any release accepts, so a pass says little if none is known."""
+        versions = launch.versions
+        hidden = versions.installation.hidden
+        if hidden and launch.frameworks and not any(map(versions.is_assumed, versions.packages)):
+            reason = f"the job's versions are not known, because {shown(hidden)}"
+            each = NotChecked("", reason, "--assume PKG==VERSION", launch.origin)
+            self._not_checked[each] = None
 
     def _check_comments(self, file: str | None) -> None:
         for rules, (_, line), _ in self._sources.directives(file)[:_MOST_COMMENTS_CHECKED]:
@@ -76,30 +103,39 @@ class FindingCollector:
                     hint = did_you_mean(name, load_registry().rules)
                     self._problems.append(f"{file}:{line}: no rule is named {name!r}{hint}")
 
-    def report(self, unusable: list[str], env: Mapping[str, str], args: Sequence[str]) -> Report:
+    def report(self, env: Mapping[str, str], args: Sequence[str]) -> Report:
         for problem in self._registry.problems:
-            self._not_checked[NotChecked("", problem)] = None
-        # A sourced file may be in no finding, and still give a value to one.
-        exported = {
-            name: setting.raw
-            for launch in self._launches
-            for name, setting in launch.env.entries.items()
-            if isinstance(setting.raw, str) and setting.origin.file
-        }
-        secrets = Secrets([*self._sources.texts(), " ".join(args)], {**exported, **env})
+            self.add_not_checked(problem, None)
+        secrets = secrets_of(
+            self._launches,
+            texts=[*self._sources.texts(), " ".join(args)],
+            env=env,
+            file_texts=[text for reading in self.readings for text in reading.file_texts],
+        )
         hide = functools.cache(secrets.hide)
         return Report(
-            [f._replace(message=hide(f.message), fix=hide(f.fix)) for f in self._findings.values()],
-            [each._replace(reason=hide(each.reason)) for each in self._not_checked],
+            [_masked(each, hide) for each in self._findings.values()],
+            [
+                each._replace(reason=hide(each.reason), remedy=each.remedy and hide(each.remedy))
+                for each in self._not_checked
+            ],
             self._launches,
-            list(map(hide, unusable)),
-            self._problems,
+            list(map(hide, self.unusable)),
+            list(map(hide, self._problems)),
             frozenset(self._guarded),
             secrets,
+            self._sources,
         )
 
 
+def _masked(finding: Finding, hide: Callable[[str], str]) -> Finding:
+    repair = finding.repair
+    if repair:
+        repair = repair._replace(old=hide(repair.old), new=hide(repair.new))
+    return finding._replace(message=hide(finding.message), fix=hide(finding.fix), repair=repair)
+
+
 def _position(finding: Finding, launch: Launch) -> tuple[bool, str, int]:
-    """The script's own lines first, then each config's."""
+    """Sort the script's own lines first, and then those of each config."""
     file, line = finding.origin
     return file != launch.origin.file, file or "", line or 0

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from trainguard.checking.masking import program_of
+from trainguard.checking.suppressions import Sources
 from trainguard.model.findings import Finding, NotChecked
 from trainguard.model.holes import shown
 from trainguard.model.launch import Launch
@@ -14,7 +16,7 @@ from trainguard.util.wording import counted
 
 class Report(NamedTuple):
     findings: list[Finding]
-    # `rule` is empty where a reader, not a rule, could not go on.
+    # `rule` is empty if it was a reader that could not continue.
     not_checked: list[NotChecked]
     launches: list[Launch]
     # Why each input that could not be read was refused.
@@ -23,8 +25,10 @@ class Report(NamedTuple):
     problems: list[str]
     # The rules whose repairs a guard makes, under the present toggles.
     guarded: frozenset[str]
-    # The tokens and passwords that were seen. The texts above are already rid of them.
+    # The tokens and passwords that were seen. They are already masked in the texts above.
     secrets: Secrets = Secrets()
+    # The lines of the files that the findings refer to.
+    sources: Sources | None = None
 
     def exit_status(self, strict: bool = False) -> int:
         failing = ("error", "warning") if strict else ("error",)
@@ -48,7 +52,7 @@ class Report(NamedTuple):
 
 
 def summary(launch: Launch) -> str:
-    """What was understood, in a line: "2 nodes x 8 H100, 16 ranks, ZeRO-3, global batch 512"."""
+    """Describe a launch in one line: "2 nodes x 8 H100, 16 ranks, ZeRO-3, global batch 512"."""
     topology, gpu = launch.topology, _known(launch.gpu)
     nodes, gpus = _known(topology.nodes), _known(topology.gpus_per_node)
     machines = [counted(nodes, "node")] if nodes else []
@@ -65,20 +69,16 @@ def summary(launch: Launch) -> str:
     return shown(", ".join(filter(None, [*phrases, *launch.summary])))
 
 
-def program_of(launch: Launch) -> str | None:
-    return shown(launch.program.words[0].text) if launch.program and launch.program.words else None
-
-
 def _known(setting: Setting[Any]) -> Any:
     return setting.raw if setting.known else None
 
 
 def _launch_json(launch: Launch, secrets: Secrets) -> dict[str, Any]:
-    """Neither the environment nor the program's arguments, since both may hold tokens."""
+    """The environment and the program's arguments are left out, since they may hold tokens."""
     topology, gpu, program = launch.topology, _known(launch.gpu), program_of(launch)
     return {
         **launch.origin._asdict(),
-        "launcher": launch.launcher and shown(launch.launcher),
+        "launcher": launch.launcher and secrets.hide(shown(launch.launcher)),
         "program": program and secrets.hide(program),
         "summary": secrets.hide(summary(launch)),
         "nodes": _known(topology.nodes),
@@ -87,4 +87,9 @@ def _launch_json(launch: Launch, secrets: Secrets) -> dict[str, Any]:
         "gpus_per_node": _known(topology.gpus_per_node),
         "gpu": gpu and gpu.name,
         "sections": launch.frameworks,
+        "versions": {
+            package: {"version": version, "source": secrets.hide(launch.versions.source(package))}
+            for package in launch.versions.packages
+            if (version := launch.versions.text(package))
+        },
     }

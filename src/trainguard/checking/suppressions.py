@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from trainguard.model.files import InputError, load
+from trainguard.model.files import Document, InputError, load
 from trainguard.model.settings import Origin
 
 _DIRECTIVE = r"(?:#|//)\s*trainguard:\s*ignore\b\s*(?:\[([^\]]{0,2000})\])?"
@@ -20,11 +20,15 @@ class Directive(NamedTuple):
 
 
 class Sources:
-    """The files that findings point into, each read once."""
+    """The lines of the files that findings refer to. Each file is read once."""
 
     def __init__(self) -> None:
         self._lines: dict[str | None, list[str]] = {None: []}
         self._directives: dict[str | None, list[Directive]] = {}
+
+    def remember(self, document: Document) -> None:
+        """Keep a file that has been read already, or that cannot be read again."""
+        self._lines[document.start.file] = document.text.removeprefix("\ufeff").split("\n")
 
     def lines(self, file: str | None) -> list[str]:
         if file is not None and file not in self._lines:
@@ -35,7 +39,7 @@ class Sources:
         return self._lines[file]
 
     def texts(self) -> Iterator[str]:
-        """The files that have been read so far."""
+        """Return the text of each file that has been read so far."""
         return ("\n".join(lines) for lines in self._lines.values())
 
     def directives(self, file: str | None) -> list[Directive]:
@@ -44,7 +48,7 @@ class Sources:
         return self._directives[file]
 
     def silence(self, rule_id: str, places: Iterable[Origin]) -> bool:
-        """Whether a comment for the rule covers any of the places."""
+        """Return whether a comment for the rule covers any of the places."""
         return any(
             rule_id in each.rules and (each.lines is None or line in each.lines)
             for file, line in places
@@ -53,7 +57,7 @@ class Sources:
 
 
 def _directives(file: str | None, lines: list[str]) -> list[Directive]:
-    """A comment covers the command that it ends or stands above, or else the whole file."""
+    """A comment covers the command on its line or below it. Otherwise it covers the whole file."""
     if not any("trainguard:" in line for line in lines):
         return []
     found: list[Directive] = []

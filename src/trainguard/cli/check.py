@@ -12,11 +12,12 @@ from typing import Any
 from trainguard.checking.api import check
 from trainguard.checking.report import Report
 from trainguard.cli import formats
+from trainguard.cli.main import complain
 from trainguard.model.files import InputError
 
 
 def add_launch_options(parser: argparse.ArgumentParser) -> None:
-    """The options that say what a script does not. `launch_options` reads them back."""
+    """Add the options that describe the job. `launch_options` reads them back."""
     parser.add_argument("--nodes", type=int, metavar="N", help="the nodes of the job")
     parser.add_argument(
         "--gpus-per-node",
@@ -30,14 +31,20 @@ def add_launch_options(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="PKG==VERSION",
-        help="the version that the job runs, in place of the one installed here; may be repeated",
+        help="the version that the job runs, in place of the installed one; may be repeated",
     )
 
 
 def launch_options(options: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments of `check` and `read_launches`."""
+    """Return the keyword arguments of `check` and `read_launches`."""
     named = {name: getattr(options, name) for name in ("nodes", "gpus_per_node", "gpu", "assume")}
     return {**named, "args": options.trailing}
+
+
+def add_report_options(parser: argparse.ArgumentParser) -> None:
+    """Add the options that `write_report` needs."""
+    parser.add_argument("--format", choices=("text", "json", "github"), default="text")
+    parser.add_argument("--strict", action="store_true", help="exit 1 on warnings too")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,15 +52,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "files",
         nargs="*",
         metavar="FILE",
-        help="a shell or Slurm script, a DeepSpeed config or an Accelerate YAML",
+        help="a script, a job spec, a recipe, a config or a directory; - is standard input",
     )
     add_launch_options(parser)
-    parser.add_argument("--format", choices=("text", "json", "github"), default="text")
-    parser.add_argument("--strict", action="store_true", help="exit 1 on warnings too")
+    add_report_options(parser)
     parser.add_argument(
         "--skip-unrelated",
         action="store_true",
-        help="pass over files that hold no launch or cannot be read, as a commit hook must",
+        help="skip the files that hold no launch or cannot be read",
     )
     parser.epilog = (
         "After -- come the script's arguments or, with no FILE, a launch command. "
@@ -69,8 +75,13 @@ def run(options: argparse.Namespace) -> int:
         )
     except InputError as error:
         report = Report([], [], [], [str(error)], [], frozenset())
+    return write_report(report, options)
+
+
+def write_report(report: Report, options: argparse.Namespace) -> int:
+    """Print a report in the format that was asked for, and return the exit status."""
     for problem in report.problems + report.unusable:
-        print(f"trainguard: {formats.printable(problem)}", file=sys.stderr)
+        complain(formats.printable(problem))
     empty = not (report.launches or report.findings or report.not_checked)
     if options.format == "json":
         _write(formats.as_json(report))

@@ -7,6 +7,7 @@ import json
 from typing import Any
 
 from trainguard.checking.api import read_launches
+from trainguard.checking.masking import secrets_of
 from trainguard.cli.check import add_launch_options, launch_options
 from trainguard.cli.formats import printable
 from trainguard.cost.collect import describe
@@ -55,13 +56,17 @@ def run(options: argparse.Namespace) -> int:
             failures.append(f"{_place(launch)}: {shown(reason)}" + f" ({remedy})" * bool(remedy))
         except InputError as error:
             failures.append(str(error))
+    hide = secrets_of(launches).hide
+    for record in records:
+        record["model"] = hide(record["model"])
+        record["assumptions"] = list(map(hide, record["assumptions"]))
     if records and options.format == "json":
         fullest = max(records, key=lambda record: record["tensor_bytes"])
         print(json.dumps({**fullest, "launches": records} if records[1:] else fullest, indent=2))
     elif records:
         print("\n\n".join("\n".join(map(printable, _lines(record))) for record in records))
     if failures:
-        raise InputError(printable("; ".join(failures)))
+        raise InputError(printable(hide("; ".join(failures))))
     return 0
 
 

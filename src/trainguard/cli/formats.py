@@ -1,4 +1,4 @@
-"""A report as text, JSON or GitHub annotations. Nothing here knows any rule."""
+"""A report as text, JSON or GitHub annotations. This module knows no rule."""
 
 from __future__ import annotations
 
@@ -7,21 +7,25 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from trainguard.checking.report import Report, program_of, summary
+from trainguard.checking.excerpts import masked_line
+from trainguard.checking.masking import KnownSettings, program_of
+from trainguard.checking.report import Report, summary
 from trainguard.checking.suppressions import Sources
 from trainguard.model.findings import Finding, NotChecked
 from trainguard.model.holes import shown
 from trainguard.model.settings import Origin
+from trainguard.util.redaction import Secrets
 from trainguard.util.wording import counted
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36", "gutter": "1;34", "bold": "1"}
 _WIDEST_SOURCE = 160
 _LONGEST_MESSAGE = 1000
 _MOST_RULES_NAMED = 3
+_MOST_MESSAGE_LINES = 40
 
 
 def printable(text: str) -> str:
-    """One line that a terminal or a log shows as it is, with invisible characters spelt out."""
+    """Return one line that is safe for a terminal. Invisible characters become escapes."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
@@ -35,7 +39,7 @@ def as_github(report: Report) -> str:
     lines = []
     for finding in report.findings:
         level = "notice" if finding.severity == "note" else finding.severity
-        body = [finding.message, f"fix: {finding.fix}", *_guard_remark(finding, report)]
+        body = [*_message_lines(finding), f"fix: {finding.fix}", *_guard_remark(finding, report)]
         lines.append(_annotation(level, finding.rule, finding.origin, body))
     for file, causes in _causes(report.not_checked).items():
         lines.append(_annotation("notice", "not checked", Origin(file), causes))
@@ -56,11 +60,12 @@ def _annotation(level: str, title: str, origin: Origin, body: list[str]) -> str:
 class TextFormat:
     def __init__(self, colour: bool) -> None:
         self._colour = colour
-        self._sources = Sources()
 
     def __call__(self, report: Report) -> str:
         blocks = [list(self._understood(report))]
-        blocks += [list(self._finding(finding, report)) for finding in report.findings]
+        sources, known = report.sources or Sources(), KnownSettings(report.launches)
+        for finding in report.findings:
+            blocks.append(list(self._finding(finding, report, sources, known)))
         for file, causes in _causes(report.not_checked).items():
             title = self._paint("bold", f"not checked in {printable(file or 'the command')}:")
             blocks.append([title, *(f"  - {_shortened(cause)}" for cause in causes)])
@@ -81,16 +86,20 @@ class TextFormat:
             repeats = f" ({times} times)" if times > 1 else ""
             yield f"{self._paint('bold', printable(place))}: {_shortened(said)}{repeats}"
 
-    def _finding(self, finding: Finding, report: Report) -> Iterator[str]:
+    def _finding(
+        self, finding: Finding, report: Report, sources: Sources, known: KnownSettings
+    ) -> Iterator[str]:
         head = self._paint(finding.severity, f"{finding.severity}[{finding.rule}]")
-        yield f"{head}: {self._paint('bold', _shortened(finding.message))}"
+        first, *further = _message_lines(finding)
+        yield f"{head}: {self._paint('bold', _shortened(first))}"
+        yield from (f"    {_shortened(each)}" for each in further)
         file, line = finding.origin
         margin = " " * len(str(line or 1))
         if file:
             yield f"{margin}{self._paint('gutter', '-->')} {printable(_place(finding.origin))}"
-        lines = self._sources.lines(file)
+        lines = sources.lines(file)
         if line and line <= len(lines):
-            excerpt = _excerpt(report.secrets.hide_in_source(lines[line - 1]), finding)
+            excerpt = _excerpt(lines[line - 1], finding, known, report.secrets)
             yield self._paint("gutter", f"{margin} |")
             yield f"{self._paint('gutter', f'{line} |')} {excerpt}"
             yield self._paint("gutter", f"{margin} |")
@@ -99,21 +108,33 @@ class TextFormat:
 
 
 def _shortened(text: str) -> str:
-    """A message quotes values, which may be of any length."""
+    """Cut out the middle of a long text. A message quotes values, which may have any length."""
     half = _LONGEST_MESSAGE // 2
     return printable(text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]}...{text[-half:]}")
 
 
-def _excerpt(line: str, finding: Finding) -> str:
-    """Of a long line, the part that the message first names."""
-    line = line.removesuffix("\r").expandtabs(4)
-    if len(line) > _WIDEST_SOURCE:
-        names = re.findall(r"--[\w-]+|\w+_\w+", _shortened(finding.message))
-        found = next((line.find(name) for name in names if name in line), 0)
-        start = max(0, min(found - 20, len(line) - _WIDEST_SOURCE))
-        end = start + _WIDEST_SOURCE
-        line = "..." * (start > 0) + line[start:end] + "..." * (end < len(line))
-    return printable(line)
+def _message_lines(finding: Finding) -> list[str]:
+    """A line break counts only before an indented line. Any other comes from a user's value."""
+    return finding.message.split("\n  ", _MOST_MESSAGE_LINES)
+
+
+def _excerpt(line: str, finding: Finding, known: KnownSettings, secrets: Secrets) -> str:
+    said = _shortened(f"{finding.message} {finding.fix}")
+    # Masking takes time, so most of a huge line is dropped first.
+    line = _window(line.removesuffix("\r").expandtabs(4), said, 20 * _WIDEST_SOURCE)
+    line = masked_line(secrets.hide_in_source(line), known, said)
+    return printable(_window(line, said, _WIDEST_SOURCE))
+
+
+def _window(line: str, message: str, width: int) -> str:
+    """Return the part of a long line that the message names first."""
+    if len(line) <= width:
+        return line
+    names = re.findall(r"--[\w-]+|\w+_\w+", message)
+    found = next((line.find(name) for name in names if name in line), 0)
+    start = max(0, min(found - width // 8, len(line) - width))
+    end = start + width
+    return ("..." if start else "") + line[start:end] + ("..." if end < len(line) else "")
 
 
 def _place(origin: Origin) -> str:
@@ -128,7 +149,7 @@ def _guard_remark(finding: Finding, report: Report) -> list[str]:
 
 
 def _causes(not_checked: list[NotChecked]) -> dict[str | None, list[str]]:
-    """By file, a line for each cause: what would settle it, and the rules that it holds up."""
+    """Return a line for each cause, by file. It names the remedy and the skipped rules."""
     held: dict[tuple[str | None, str, str | None], dict[str, None]] = {}
     for rule, reason, remedy, origin in not_checked:
         held.setdefault((origin.file, reason, remedy), {}).update({rule: None} if rule else {})

@@ -1,18 +1,21 @@
-"""Picks the command. Each is a module with `configure(parser)` and `run(options) -> int`."""
+"""Chooses the command. Each one is a module with `configure(parser)` and `run(options) -> int`."""
 
 import argparse
+import contextlib
+import errno
 import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NoReturn
 
 from trainguard import __version__
 from trainguard.model.files import InputError
 from trainguard.util.suggest import did_you_mean
 
 COMMANDS = {
-    "check": "judge a launch script or config before it is submitted",
+    "check": "judge a launch script, job spec or recipe before it is submitted",
     "rehearse": "run the training program without a GPU, before the job is queued",
     "estimate": "estimate GPU memory, or the time of a collective",
     "doctor": "test the nodes of a job, in place of its training script",
@@ -28,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # `deepspeed --module` and torch.distributed.launch put this before the program's own words.
     if words and words[0].startswith(("--local_rank=", "--local-rank=")):
         del words[0]
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="trainguard", description="Checks and repairs distributed training launches."
     )
     parser.add_argument("--version", action="version", version=f"trainguard {__version__}")
@@ -55,11 +58,50 @@ def main(argv: Sequence[str] | None = None) -> int:
     parse = command.parse_intermixed_args if name == "check" else command.parse_args
     options = parse(words[1:cut])
     options.trailing = words[cut + 1 :]
+    return _run(module.run, options, words)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # These may be a whole launch command, with its tokens, if the user forgot the `--`.
+        if message.startswith("unrecognized arguments:"):
+            flags = [word.partition("=")[0] for word in message.split() if word.startswith("-")]
+            message = f"unrecognized arguments: {' '.join(flags) or 'too many words'}"
+            message += " (a launch command, or a script's arguments, go after --)"
+        super().error(_safe_to_print(message, sys.argv))
+
+
+def _run(
+    run: Callable[[argparse.Namespace], int], options: argparse.Namespace, words: list[str]
+) -> int:
+    if sys.stdout is None:  # it was closed, so only the exit status is wanted
+        sys.stdout = open(os.devnull, "w")  # noqa: SIM115
     try:
-        return int(module.run(options))
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+        status = int(run(options))
+        sys.stdout.flush()
+        return status
     except InputError as error:
-        print(f"trainguard: {error}", file=sys.stderr)
+        complain(_safe_to_print(str(error), words))
         return 2
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF):
+            raise
+        # Python would otherwise try the same write again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if error.errno == errno.EPIPE:  # as under `| head`
+            return 1
+        complain(f"cannot write the output: {error.strerror}")
+        return 2
+
+
+def complain(text: str) -> None:
+    """Print a line on standard error, which may be closed or full."""
+    if sys.stderr is not None:
+        with contextlib.suppress(OSError):
+            print(f"trainguard: {text}", file=sys.stderr)
+
+
+def _safe_to_print(text: str, words: Sequence[str]) -> str:
+    from trainguard.util.redaction import Secrets
+
+    return Secrets([" ".join(words)], os.environ).hide(text)

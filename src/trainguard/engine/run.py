@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from trainguard.engine.rule import Rule, RuleFunction
@@ -12,36 +13,57 @@ from trainguard.model.holes import shown
 from trainguard.model.launch import Launch
 from trainguard.model.settings import NotKnown
 from trainguard.util.internal_errors import describe, raise_if_debugging
+from trainguard.util.wording import listed
 
 if TYPE_CHECKING:
     from packaging.version import Version
 
     from trainguard.frameworks.releases import Releases
 
+# A package and a release in a message, as in "DeepSpeed 0.19.8" or "transformers<5".
+_NAMED_RELEASE = r"([A-Za-z][\w-]*)(?: ?[<>=]=? ?\d| (?:[a-z]+ )?\d+\.\d)"
 
-def apply_rules(launch: Launch, rules: Iterable[Rule]) -> tuple[list[Finding], list[NotChecked]]:
-    """The findings that a rule yields before it reads an unknown value are kept."""
+
+def apply_rules(
+    launch: Launch, rules: Iterable[Rule], checkpoint: Callable[[], None] = lambda: None
+) -> tuple[list[Finding], list[NotChecked]]:
+    """The findings that a rule yields before it reads an unknown value are kept.
+
+    `checkpoint` is called after each rule and each finding. It may raise to end the work.
+    """
     findings: list[Finding] = []
     not_checked: list[NotChecked] = []
+    for outcome in _outcomes(launch, rules):
+        if isinstance(outcome, Finding):
+            findings.append(outcome)
+        elif outcome:
+            not_checked.append(outcome)
+        checkpoint()
+    return findings, not_checked
+
+
+def _outcomes(launch: Launch, rules: Iterable[Rule]) -> Iterator[Finding | NotChecked | None]:
+    """None marks the end of a rule."""
     sections = set(launch.sections)
     for each in rules:
+        launch.versions.consulted.clear()
         reported = [*launch.reader_findings.get(each, ())]
         if each.judge is None:
             reported += launch.noticed.get(each.id, ())
-        findings += (_completed(finding, each, launch) for finding in reported)
+        yield from (_completed(finding, each, launch) for finding in reported)
         if each.judge is None or not sections.issuperset(each.needs):
             continue
         try:
             for finding in _judged(each, each.judge, launch):
-                findings.append(_completed(finding, each, launch))
+                yield _completed(finding, each, launch)
         except NotKnown as stop:
             reason, remedy = stop.unknown
-            not_checked.append(NotChecked(each.id, shown(reason), remedy, launch.origin))
+            yield NotChecked(each.id, shown(reason), remedy, launch.origin)
         except Exception as failure:
             raise_if_debugging(failure)
             reason = f"the rule failed with {describe(failure)}"
-            not_checked.append(NotChecked(each.id, reason, None, launch.origin))
-    return findings, not_checked
+            yield NotChecked(each.id, reason, None, launch.origin)
+        yield None
 
 
 def _judged(rule: Rule, judge: RuleFunction, launch: Launch) -> Iterable[Finding]:
@@ -80,8 +102,23 @@ def _common_to_releases(
 def _completed(finding: Finding, source: Rule, launch: Launch) -> Finding:
     return finding._replace(
         rule=source.id,
-        message=shown(finding.message),
+        message=shown(finding.message) + ("" if launch.live else _version_remark(finding, launch)),
         fix=shown(finding.fix),
         origin=finding.origin if finding.origin.file else launch.origin,
         fatal=finding.fatal and source.stops,
     )
+
+
+def _version_remark(finding: Finding, launch: Launch) -> str:
+    """Say where the versions came from that the rule asked about, or that the finding names."""
+    versions, text = launch.versions, f"{finding.message} {finding.fix}".lower()
+    named = {*versions.consulted, *re.findall(_NAMED_RELEASE, text)}
+    by_source: dict[str, list[str]] = {}
+    for package in sorted(named):
+        if version := versions.text(package):
+            by_source.setdefault(versions.source(package), []).append(f"{package} {version}")
+    if not by_source:
+        return ""
+    facts = "; and ".join(f"{listed(packages)}, {source}" for source, packages in by_source.items())
+    remedy = "" if "--assume" in facts else " If the job runs another version, pass --assume."
+    return f" This depends on {facts}.{remedy}"

@@ -88,15 +88,19 @@ class Secrets:
 
     def learn_from(self, text: str) -> None:
         """Remember the values that `text` gives to secret names."""
-        for start, end in _named_values(text):
-            self._add_unless_ordinary(text[start:end].strip("\"'"))
+        for name, (start, end) in _named_values(text):
+            self._add_unless_ordinary(name, text[start:end].strip("\"'"))
 
     def learn(self, name: str, value: str) -> None:
         """Remember `value` if `name` is that of a secret."""
         if is_secret_name(name):
-            self._add_unless_ordinary(value.strip())
+            self._add_unless_ordinary(name, value.strip())
 
-    def _add_unless_ordinary(self, value: str) -> None:
+    def _add_unless_ordinary(self, name: str, value: str) -> None:
+        # `--prompt_key question` names a column of a data set.
+        is_column = name.endswith("key") and re.fullmatch("[a-z_]+", value)
+        if is_column and not re.search("api|access|secret|private", name):
+            return
         # A number, or a short word such as `True` or `text`, would be masked all over a message.
         if not value.isdigit() and len(value) >= (8 if value.isalpha() else 6):
             self.add(value)
@@ -112,11 +116,11 @@ class Secrets:
         text = _masked(text, self._occurrences(text))
         text = re.sub(_KNOWN_FORMS, lambda found: found[found.lastindex or 0] + MASK, text)
         # In a sentence, only `name=value` is certainly a value. "--hub_token needs a value" is not.
-        return _masked(text, (span for span in _named_values(text) if text[span[0] - 1] == "="))
+        return _masked(text, (span for _, span in _named_values(text) if text[span[0] - 1] == "="))
 
     def hide_in_source(self, line: str) -> str:
         """Return a line of a script or config with stars in place of every secret."""
-        return self.hide(_masked(line, _named_values(line)))
+        return self.hide(_masked(line, (span for _, span in _named_values(line))))
 
     def _occurrences(self, text: str) -> Iterator[tuple[int, int]]:
         for start in range(len(text)) if self._values else ():
@@ -126,15 +130,15 @@ class Secrets:
                     yield start, start + length
 
 
-def _named_values(text: str) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each value that follows a secret name or a login command."""
+def _named_values(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
+    """Yield each secret name or login command, with the start and end of its value."""
     if re.search(_HINT, text):
         for found in re.finditer(_NAME_AND_VALUE, text):
             # A key that is just called `key` usually selects something, as in Kubernetes.
             if found[2] != "key" and is_secret_name(found[1] or found[2]):
-                yield found.span(3)
+                yield found[1] or found[2], found.span(3)
     if "login" in text or "sshpass" in text:
-        yield from (found.span(1) for found in re.finditer(_LOGIN, text))
+        yield from (("login", found.span(1)) for found in re.finditer(_LOGIN, text))
 
 
 def _masked(text: str, spans: Iterable[tuple[int, int]]) -> str:

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from trainguard.checking.unread import unread_arguments
 from trainguard.engine.rule import rule
 from trainguard.model.files import InputError
 from trainguard.model.findings import Finding, error, note
 from trainguard.model.launch import Launch
-from trainguard.model.settings import NotKnown
+from trainguard.model.settings import NotKnown, Unknown
 
 if TYPE_CHECKING:
     from trainguard.cost.memory.estimate import Memory
+    from trainguard.cost.workload import Workload
 
 # Where no run backs the peak, a small excess may be the estimate's own error.
 _UNBACKED_MARGIN = 1.2
@@ -23,9 +25,9 @@ def gpu_memory(launch: Launch) -> Iterator[Finding]:
     """The job does not fit in the GPU's memory, or probably does not.
 
     It applies when `--gpu` is given and the model is known: from Megatron's flags, or from a
-    `config.json` that is local or already in the Hugging Face cache. It says nothing otherwise,
-    nor of a launch that does not seem to train, a script that shards by itself, or a quantized
-    or multimodal model.
+    `config.json` that is local or already in the Hugging Face cache. Otherwise memory is listed
+    as not checked. So is that of a launch that does not seem to train, a script that shards by
+    itself, a quantized or multimodal model, and a program with settings that were not read.
 
     It is an error only if parameters, gradients and optimizer state alone exceed the GPU, in the
     narrowest types that the launch allows, and the launch proves that every parameter trains. A
@@ -35,16 +37,17 @@ def gpu_memory(launch: Launch) -> Iterator[Finding]:
     if launch.live or launch.program is None or not launch.gpu.known:
         return
     gpu = launch.gpu.value
-    if gpu.capacity_bytes is None:
-        return
-    from trainguard.cost.collect import describe
-
     try:
-        workload = describe(launch)
-    except (NotKnown, InputError):
-        return
-    if workload.doubtful:
-        return
+        if gpu.capacity_bytes is None:
+            raise NotKnown(Unknown(f"the capacity of the {gpu} is not known"))
+        workload = _workload(launch)
+    except NotKnown as stop:
+        if launch.gpu.name != "--gpu":  # the job spec names the GPU, and nobody asked about memory
+            return
+        reason, remedy = stop.unknown
+        if remedy == "--model":
+            remedy = "run trainguard estimate memory with --model"
+        raise NotKnown(Unknown(f"GPU memory was not estimated: {reason}", remedy)) from None
     from trainguard.cost.memory.estimate import estimate_memory
     from trainguard.cost.units import show_bytes
 
@@ -68,6 +71,21 @@ def gpu_memory(launch: Launch) -> Iterator[Finding]:
             f"{state}, and {limit}.",
             fix,
         )
+
+
+def _workload(launch: Launch) -> Workload:
+    """Raises NotKnown if no estimate can be trusted."""
+    from trainguard.cost.collect import describe
+
+    if unread_arguments(launch):
+        raise NotKnown(Unknown("some of the program's settings were not read"))
+    try:
+        workload = describe(launch)
+    except InputError as refusal:
+        raise NotKnown(Unknown(str(refusal).partition("; pass --model")[0], "--model")) from None
+    if workload.doubtful:
+        raise NotKnown(Unknown("the estimate does not cover this kind of model or program"))
+    return workload
 
 
 def _remedy(memory: Memory, capacity: int) -> str:
