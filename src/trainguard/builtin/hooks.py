@@ -58,10 +58,10 @@ def trainguard_read_input(document: Document, context: InputContext) -> bool:
 
 @hookimpl(trylast=True)
 def trainguard_read_launcher(command: Command, launch: Launch) -> bool | None:
-    from trainguard.builtin import torchrun, training_clis
+    from trainguard.builtin import torchrun
     from trainguard.launchers import plain_python
 
-    readers = (torchrun.read_torchrun, training_clis.read_frontend, plain_python.read_bare)
+    readers = (torchrun.read_torchrun, plain_python.read_bare)
     return any(read(command, launch) for read in readers) or None
 
 

@@ -1,0 +1,1 @@
+"""Reads the recipes of TRL, LLaMA-Factory, ms-swift and axolotl."""

@@ -1,0 +1,1 @@
+"""Turns the command and the recipe file of each tool into settings."""

@@ -1,0 +1,345 @@
+"""ms-swift: `swift sft`, `pt` and `rlhf`, their `megatron` counterparts, and a lone recipe."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from trainguard.api import (
+    Command,
+    ConfigFile,
+    Document,
+    Files,
+    Launch,
+    NotKnown,
+    Section,
+    Setting,
+    Settings,
+    Unknown,
+    Word,
+    derive,
+    either,
+    error,
+    find_config,
+    read_config,
+)
+from trainguard_deepspeed.sections import EmbeddedConfig
+from trainguard_megatron.sections import TOOL_SETTINGS
+from trainguard_recipes.diagnostics import MISPLACED_ARGUMENT, UNKNOWN_PRESET
+from trainguard_recipes.readers.arguments import DROPPED, REFUSED, Arguments, keys_in
+from trainguard_recipes.readers.hand_over import (
+    first_of,
+    hand_over,
+    implied_by,
+    module_names,
+    trainer_fields,
+)
+from trainguard_recipes.readers.launcher_line import (
+    TORCHRUN_VARIABLES,
+    as_flag,
+    imply_absent_variables,
+    leave_ranks_to_ray,
+    start,
+    variable,
+    with_variables,
+)
+from trainguard_recipes.readers.schema import Schema, presets_of
+from trainguard_recipes.readers.values import unconverted
+from trainguard_recipes.recognition import RECIPE_SUFFIXES
+from trainguard_recipes.releases import SWIFT_RELEASES, behaves_since
+from trainguard_recipes.sections import SWIFT, ToolSettings
+
+# What `expand` has read so far. The recipe reaches the ranks as flags.
+_STARTED = Section[Arguments]("recipes.swift")
+_MEGATRON_KEYS = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "context_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+    "micro_batch_size",
+    "global_batch_size",
+)
+_ATTENTION = {"flash_attn": "flash_attention_2"}
+
+
+def _since(launch: Launch, first: str) -> bool:
+    return behaves_since(launch, SWIFT_RELEASES, first)
+
+
+def _arguments(launch: Launch, subcommand: str, command: Command | Document) -> Arguments:
+    origin = command.origin if isinstance(command, Command) else command.start
+    return Arguments(launch, Schema(launch, SWIFT_RELEASES, [subcommand]), origin)
+
+
+def expand(
+    command: Command, subcommand: str, words: Sequence[Word], launch: Launch
+) -> Command | None:
+    if subcommand not in SWIFT_RELEASES.of(launch).entries:
+        return None
+    arguments = launch[_STARTED] = _arguments(launch, subcommand, command)
+    words, variables = _with_recipe(arguments, command.files, list(words))
+    unset = [(name, setting) for name, setting in variables if name not in command.env]
+    command = command._replace(env=with_variables(command.env, unset))
+    if arguments.settings.gap and _since(launch, "4.1"):
+        # The ENV block of a file that was not read may set any variable.
+        command = command._replace(env=with_variables(command.env, []))
+        command.env.gap = command.env.gap or arguments.settings.gap
+
+    module = "swift.cli." + subcommand.replace("megatron-", "_megatron.")
+    settings = {name: variable(command, name) for name in TORCHRUN_VARIABLES.values()}
+    if settings["NPROC_PER_NODE"].raw is None and settings["NNODES"].raw is None:
+        return start(command, "python", [], module, words)
+    imply_absent_variables(launch, command.env)
+    given = [setting for setting in settings.values() if setting.raw is not None]
+    flags = [word for each in given for word in as_flag(f"--{each.name.lower()}", each)]
+    return start(command, "torchrun", flags, module, words)
+
+
+def _with_recipe(
+    arguments: Arguments, files: Files, words: list[Word]
+) -> tuple[list[Word], list[tuple[str, Setting[Any]]]]:
+    """Return the words with the recipe file turned into flags, and the variables that it sets."""
+    launch, release = arguments.launch, arguments.schema.release
+    index = next((i for i, word in enumerate(words[:-1]) if word.text == "--config"), None)
+    first = words[0].text if words else ""
+    if index is not None:
+        path, others = words[index + 1].setting("--config"), words[:index] + words[index + 2 :]
+        accepted = _since(launch, "3.10") and not _since(launch, "4.1")
+    elif first.endswith(RECIPE_SUFFIXES) and not first.startswith("-"):
+        path, others = words[0].setting("The recipe"), words[1:]
+        accepted = _since(launch, "4.1")
+        if first.endswith(".json") and not accepted:
+            return words, []  # each rank reads it
+    else:
+        return words, []
+    if release.version and not accepted:
+        message = f"{release} does not take a recipe in this way, so {REFUSED.outcome}."
+        fix = "Give the settings as flags, or install ms-swift>=4.1."
+        if _since(launch, "3.10"):
+            way = "as the first argument" if index is not None else "after --config"
+            fix = f"Give {path.raw} {way}."
+        launch.report(MISPLACED_ARGUMENT, error(message, fix, path))
+    with arguments.unless_unknown():
+        config = arguments.open(files, path, omegaconf=index is not None)
+        if index is not None:
+            return [*others, *_as_flags(config)], []
+        return [*_as_flags(config), *others], keys_in(config, "ENV")
+    return others or words, []
+
+
+def _as_flags(config: ConfigFile) -> list[Word]:
+    words = []
+    for key, setting in keys_in(config):
+        value = setting.raw
+        if isinstance(value, dict):
+            value = json.dumps(value, ensure_ascii=False, default=str)
+        texts = list(map(str, value if isinstance(value, list) else [value]))
+        if key != "ENV":
+            words += as_flag(f"--{key}", setting, *texts)[: len(texts) + 1]
+    return words
+
+
+def read_program(launch: Launch, program: Command, subcommand: str) -> None:
+    if subcommand not in SWIFT_RELEASES.of(launch).entries:
+        return
+    arguments = launch.get(_STARTED) or _arguments(launch, subcommand, program)
+    words = program.words[1:]
+    if words and words[0].text.endswith(".json") and not _since(launch, "4.1"):
+        with arguments.unless_unknown():
+            config = arguments.open(program.files, words[0].setting("The recipe"))
+            for setting in arguments.add_keys(keys_in(config), unconverted):
+                arguments.reject(setting, REFUSED)
+    elif not (arguments.settings.gap and len(words) == 1):
+        _add_flags(arguments, words)
+    _finish(launch, arguments, subcommand, program.files)
+
+
+def read_lone(document: Document, launch: Launch, keys: frozenset[str]) -> None:
+    megatron = any(key.endswith(("_model_parallel_size", "global_batch_size")) for key in keys)
+    subcommand = "megatron-" * megatron + ("rlhf" if "rlhf_type" in keys else "sft")
+    arguments = _arguments(launch, subcommand, document)
+    with arguments.unless_unknown():
+        _add_flags(arguments, _as_flags(arguments.load(document)))
+    _finish(launch, arguments, subcommand, None)
+
+
+def _add_flags(arguments: Arguments, words: Sequence[Word]) -> None:
+    leftovers = arguments.add_flags(words)
+    lenient = arguments.settings.setting("ignore_args_error", False).raw is not False
+    if not arguments.settings.setting("ignore_args_error").given:
+        lenient = False
+    arguments.reject_words(leftovers, DROPPED if lenient else REFUSED)
+
+
+def _finish(launch: Launch, arguments: Arguments, subcommand: str, files: Files | None) -> None:
+    settings = launch[SWIFT] = arguments.finish(subcommand)
+    option = settings.setting
+    if option("use_ray").is_known_true():
+        leave_ranks_to_ray(launch)
+    if subcommand.startswith("megatron"):
+        launch[TOOL_SETTINGS] = _megatron_settings(settings)
+        return
+    trainer = trainer_fields(arguments)
+    trainer |= _derived_defaults(launch, settings)
+    presets = presets_of(arguments.schema.release)
+    if "deepspeed" in trainer:
+        zero = {name: config for name, config in presets.items() if name.startswith("zero")}
+        trainer["deepspeed"] = _deepspeed(arguments, option("deepspeed"), zero, files)
+    if option("fsdp").raw and "fsdp" in trainer and _since(launch, "3.12"):
+        trainer |= _fsdp(arguments, option("fsdp"), presets, files)
+    hand_over(launch, arguments, trainer, _model_options(launch, settings))
+
+
+def _megatron_settings(settings: ToolSettings) -> Settings:
+    """The model's shape comes from --model, so only the layout and the batch are known."""
+    known = {key: settings[key] for key in _MEGATRON_KEYS if key in settings}
+    known = {key: setting for key, setting in known.items() if setting.raw is not None}
+    return Settings(known, settings.origin, settings.gap)
+
+
+def _derived_defaults(launch: Launch, settings: ToolSettings) -> dict[str, Setting[Any]]:
+    option = settings.setting
+
+    def precision() -> str:
+        if option("torch_dtype").value is None:
+            raise NotKnown(Unknown("ms-swift takes the precision from the model", "--torch_dtype"))
+        return "bf16" if option("torch_dtype").value == "bfloat16" else "fp16"
+
+    def accumulation() -> int:
+        if option("rlhf_type").value == "grpo":
+            return 1
+        samples = option("per_device_train_batch_size").value * launch.topology.world_size.value
+        return max(1, math.ceil(16 / max(samples, 1)))
+
+    defaults = {
+        "bf16": lambda: precision() == "bf16",
+        "fp16": lambda: precision() == "fp16",
+        "gradient_accumulation_steps": accumulation,
+        "learning_rate": lambda: 1e-5 if tuner_of(settings).value == "full" else 1e-4,
+        "eval_strategy": lambda: option("save_strategy").value,
+        "eval_steps": lambda: option("save_steps").value,
+        "metric_for_best_model": lambda: "loss",
+    }
+    return {
+        key: implied_by(option(key), compute)
+        for key, compute in defaults.items()
+        if option(key).raw is None
+    }
+
+
+def tuner_of(settings: ToolSettings) -> Setting[Any]:
+    return first_of(settings, "tuner_type", "train_type")
+
+
+def gpus_and_ranks(launch: Launch) -> tuple[Setting[int], Setting[int]] | None:
+    """Return what ms-swift compares to decide whether each model is spread over several GPUs.
+
+    Return None where it does not compare them, or where it does not count CUDA devices.
+    """
+    env, option = launch.env, launch[SWIFT].setting
+    single = "SWIFT_SINGLE_DEVICE_MODE" in env and env["SWIFT_SINGLE_DEVICE_MODE"].raw != "0"
+    if single or "ASCEND_RT_VISIBLE_DEVICES" in env or option("use_ray").value:
+        return None
+    # Old releases keep some of the GPUs for generation.
+    generates = option("use_vllm").value or option("use_lmdeploy").value
+    if generates and not SWIFT_RELEASES.of(launch).since("3.5"):
+        return None
+    ranks = launch.topology.ranks_per_node
+    if launch.launcher in ("python", launch.placement.spawner):
+        one = Setting("NPROC_PER_NODE", env.gap or "1", launch.origin, given=False)
+        ranks = env.entries.get("LOCAL_WORLD_SIZE", one).convert(int)
+    return launch.topology.visible_gpus, ranks
+
+
+def _model_options(launch: Launch, settings: ToolSettings) -> dict[str, Setting[Any]]:
+    option, tuner = settings.setting, tuner_of(settings)
+
+    def spread() -> bool:
+        gpus, ranks = gpus_and_ranks(launch) or (Setting("", 1), Setting("", 1))
+        return gpus.value >= 2 * ranks.value
+
+    def tuning() -> str:
+        if derive("", spread).raw is True or (option("sequence_parallel_size").value or 1) > 1:
+            raise NotKnown(Unknown("ms-swift spreads each model or sequence over several GPUs"))
+        partial = ("freeze_parameters", "freeze_parameters_ratio", "use_galore")
+        other = tuner.value not in ("lora", "full") or any(option(key).value for key in partial)
+        return "other" if other else str(tuner.value)
+
+    method = option("rlhf_type") if settings.command == "rlhf" else tuner.holding("sft")
+    return {
+        "model": option("model"),
+        "seq_len": option("max_length"),
+        "dtype": option("torch_dtype").convert(lambda name: name or "auto"),
+        "attn_implementation": option("attn_impl").convert(lambda name: _ATTENTION.get(name, name)),
+        "tuning": implied_by(tuner, tuning),
+        "lora_rank": option("lora_rank"),
+        "lora_targets": option("target_modules").convert(module_names),
+        "quantization_bits": option("quant_bits"),
+        "fused_loss": option("use_liger_kernel"),
+        "objective": method,
+    }
+
+
+def _config(
+    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files | None
+) -> ConfigFile | None:
+    """Return a preset or a JSON text as a config, or None for a path. Raises NotKnown."""
+    name = setting.value
+    if isinstance(name, dict) or name in presets:
+        return ConfigFile(name if isinstance(name, dict) else presets[name], setting.origin, {})
+    if str(name).lstrip().startswith("{"):
+        try:
+            return ConfigFile(json.loads(name), setting.origin, {})
+        except (ValueError, RecursionError):
+            raise NotKnown(
+                Unknown(f"ms-swift tries to repair the JSON of {setting.name}")
+            ) from None
+    if {".", "/"} & set(str(name)) or (files and files.text_at_hand(str(name)) is not None):
+        return None
+    reason = f"{setting} is neither a file nor a preset of ms-swift"
+    if arguments.schema.release.version:
+        fix = f"Give the path of a JSON file, or the preset {either(presets)}."
+        message = f"{reason}, so the job does not get this config."
+        arguments.launch.report(UNKNOWN_PRESET, error(message, fix, setting))
+    raise NotKnown(Unknown(reason))
+
+
+def _deepspeed(
+    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files | None
+) -> Setting[Any]:
+    def config() -> Any:
+        found = setting.value and _config(arguments, setting, presets, files)
+        name = setting.raw if setting.raw in list(presets) else f"the JSON of {setting.name}"
+        return EmbeddedConfig(str(name), found) if found else setting.raw or None
+
+    return implied_by(setting, config)
+
+
+def _fsdp(
+    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files | None
+) -> dict[str, Setting[Any]]:
+    """From 3.12, --fsdp names a config that holds the Trainer's fsdp and fsdp_config."""
+    launch = arguments.launch
+    try:
+        named = {name: config for name, config in presets.items() if name.startswith("fsdp")}
+        config = _config(arguments, setting, named, files)
+        if config is None:
+            if files is None:
+                raise NotKnown(Unknown(f"{setting} is not read without the launch"))
+            config = read_config(launch, find_config(launch, files, setting), "json", "ms-swift")
+    except NotKnown as stop:
+        return dict.fromkeys(("fsdp", "fsdp_config"), setting.holding(stop.unknown))
+    block = config.get("fsdp_config")
+    options = {"fsdp_version": 2, **(block if isinstance(block, dict) else {})}
+    changed = {
+        "fsdp": setting.holding(config.get("fsdp") or "full_shard auto_wrap"),
+        "fsdp_config": setting.holding(options),
+    }
+    if options.get("activation_checkpointing"):
+        changed["gradient_checkpointing"] = Setting(
+            setting.name, False, setting.origin, given=False
+        )
+    return changed

@@ -1,0 +1,1 @@
+"""Settings that a training tool refuses together, or that make its job fail."""
