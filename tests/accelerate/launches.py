@@ -3,6 +3,9 @@
 import json
 import shlex
 
+from tests.support import checking
+
+CURRENT = {"accelerate": "1.16.0", "transformers": "5.27.1"}
 LAUNCH = "accelerate launch --config_file a.yaml"
 RUN = f"{LAUNCH} train.py"
 TORCHRUN = "torchrun --nproc_per_node 8 train.py"
@@ -35,5 +38,25 @@ def trainer_fsdp(options, **keys):
     return f"{TRAINER} --fsdp '{options}' --fsdp_config {shlex.quote(json.dumps(keys))}"
 
 
-def alarms(report):
-    return [(each.rule, each.severity) for each in report.findings if each.severity != "note"]
+def job(script=RUN, yaml=None, *, files=None, gpus=8, gpu="H100", **versions):
+    """Return a launch script beside `a.yaml`. With no script, the first file is checked alone."""
+    files = {**(files or {}), **({} if yaml is None else {"a.yaml": yaml})}
+    script = script and f"#!/bin/bash\n{script}\n"
+    return checking.job(script, files, gpus_per_node=gpus, gpu=gpu, assume=CURRENT | versions)
+
+
+def with_config(yaml, flags="", after="", **options):
+    return job(f"{LAUNCH} {flags} train.py {after}", yaml, **options)
+
+
+def with_flags(flags, after="", **options):
+    return job(f"accelerate launch {flags} train.py {after}", **options)
+
+
+def check(*arguments, **options):
+    return job(*arguments, **options).check()
+
+
+def section(report, name):
+    (launch,) = report.launches
+    return {key: each.raw for key, each in launch.sections[name].entries.items()}

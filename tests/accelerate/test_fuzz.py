@@ -4,17 +4,16 @@ import contextlib
 import json
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.accelerate.launches import LAUNCH, RUN, TORCHRUN, fsdp
+from tests.accelerate.launches import LAUNCH, RUN, TORCHRUN, check, fsdp
 from trainguard.api import InputError
 from trainguard_accelerate.fsdp_values import variable_of
 from trainguard_accelerate.sections import ACCELERATE_RELEASES
 from trainguard_transformers.sections import TRANSFORMERS_RELEASES
 
-# Each example overwrites the files of the one before.
-fuzz = settings(max_examples=120, suppress_health_check=[HealthCheck.function_scoped_fixture])
+fuzz = settings(max_examples=120)
 
 LAUNCHER, TRAINER = ACCELERATE_RELEASES.table, TRANSFORMERS_RELEASES.table
 KEYS = [entry[4:] for entry in LAUNCHER.ever() if entry.startswith("key:")]
@@ -74,7 +73,7 @@ def assert_judged(report):
     mappings(SIZES, values.map(json.dumps), 2),
     versions,
 )
-def test_a_config_with_values_of_any_type(check, top, nested, sizes, versions):
+def test_a_config_with_values_of_any_type(top, nested, sizes, versions):
     yaml = fsdp(top=top, sizes=sizes or None, **nested)
     assert_judged(check(RUN, yaml, **versions))
     with contextlib.suppress(InputError):  # alone, it may no longer look like a config
@@ -88,7 +87,7 @@ def test_a_config_with_values_of_any_type(check, top, nested, sizes, versions):
     flags([variable_of(key) for key in FSDP_KEYS], "="),
     versions,
 )
-def test_any_launcher_flags_and_variables(check, launcher, line, variables, versions):
+def test_any_launcher_flags_and_variables(launcher, line, variables, versions):
     script = f"{launcher} {line} train.py"
     assert_judged(check(f"export {variables}\n{script}", fsdp(), **versions))
 
@@ -100,7 +99,7 @@ def test_any_launcher_flags_and_variables(check, launcher, line, variables, vers
     mappings([*FSDP_KEYS, "xla", "cpu_offload", "backward_prefetch_policy"], values),
     versions,
 )
-def test_any_trainer_flags_and_fsdp_config(check, launcher, line, config, versions):
+def test_any_trainer_flags_and_fsdp_config(launcher, line, config, versions):
     stock = "--output_dir o --fsdp 'full_shard auto_wrap' --fsdp_config f.json"
     best = "--load_best_model_at_end --eval_strategy steps"
     files = {"f.json": json.dumps(config)}
@@ -110,7 +109,7 @@ def test_any_trainer_flags_and_fsdp_config(check, launcher, line, config, versio
 @pytest.mark.parametrize("name", ["a.yaml", "a.json"])
 @fuzz
 @given(st.data())
-def test_a_damaged_file(check, name, data):
+def test_a_damaged_file(name, data):
     text = (
         fsdp() if name == "a.yaml" else json.dumps({"distributed_type": "FSDP", "fsdp_config": {}})
     )

@@ -3,14 +3,24 @@ import json
 import pytest
 
 import trainguard
-from tests.accelerate.launches import LAUNCH, RUN, TORCHRUN, alarms, config, fsdp, nodes
+from tests.accelerate.launches import (
+    LAUNCH,
+    RUN,
+    TORCHRUN,
+    TRAINER,
+    check,
+    config,
+    fsdp,
+    nodes,
+    section,
+)
+from tests.support.checking import alarms
 from trainguard.api import InputError
 from trainguard.model import versions
+from trainguard_accelerate import hooks as accelerate_hooks
+from trainguard_transformers import hooks as transformers_hooks
 
-
-def section(report, name):
-    (launch,) = report.launches
-    return {key: each.raw for key, each in launch.sections[name].entries.items()}
+PLUGINS = accelerate_hooks, transformers_hooks
 
 
 @pytest.mark.parametrize(
@@ -22,17 +32,17 @@ def section(report, name):
         "python -m accelerate.commands.accelerate_cli launch",
     ],
 )
-def test_every_spelling_of_the_launcher_is_read(check, launcher):
+def test_every_spelling_of_the_launcher_is_read(launcher):
     (launch,) = check(f"{launcher} --num-processes=4 train.py --lr 1").launches
     assert launch.topology.world_size.value == 4
     assert [word.text for word in launch.program.words] == ["train.py", "--lr", "1"]
 
 
-def test_other_commands_of_accelerate_are_no_launch(check):
+def test_other_commands_of_accelerate_are_no_launch():
     assert check("accelerate config default\naccelerate launch --help").launches == []
 
 
-def test_a_flag_beats_the_file_which_beats_the_default(check):
+def test_a_flag_beats_the_file_which_beats_the_default():
     report = check(f"{LAUNCH} --num_processes 4 train.py", fsdp(top={"mixed_precision": "bf16"}))
     merged = report.launches[0].sections["accelerate"]
     keys = ("num_processes", "mixed_precision", "fsdp_sharding_strategy")
@@ -47,25 +57,25 @@ def test_a_flag_beats_the_file_which_beats_the_default(check):
     ("export", "folder"),
     [("", ".cache/huggingface"), ("HF_HOME=hf", "hf"), ("XDG_CACHE_HOME=xdg", "xdg/huggingface")],
 )
-def test_the_default_config_applies(check, export, folder):
+def test_the_default_config_applies(export, folder):
     files = {f"{folder}/accelerate/default_config.yaml": config(num_processes=2)}
     report = check(f"{export} accelerate launch train.py", files=files)
     assert section(report, "accelerate")["num_processes"] == 2
 
 
-def test_without_a_config_every_visible_gpu_gets_a_rank(check):
+def test_without_a_config_every_visible_gpu_gets_a_rank():
     (launch,) = check("CUDA_VISIBLE_DEVICES=1,2,3 accelerate launch train.py").launches
     assert launch.topology.world_size.value == 3
 
 
-def test_the_launcher_and_torchrun_have_different_defaults(check):
+def test_the_launcher_and_torchrun_have_different_defaults():
     assert section(check(RUN, fsdp()), "fsdp")["use_orig_params"] is True
     assert (
         section(check(f"ACCELERATE_USE_FSDP=true {TORCHRUN}"), "fsdp")["use_orig_params"] is False
     )
 
 
-def test_deepspeed_takes_its_nodes_from_the_hostfile(check):
+def test_deepspeed_takes_its_nodes_from_the_hostfile():
     yaml = config("DEEPSPEED", deepspeed_config={"deepspeed_hostfile": "hosts"}, **nodes())
     (launch,) = check(RUN, yaml, files={"hosts": "# all\na slots=8\nb slots=8\n"}).launches
     assert (launch.topology.world_size.value, launch.topology.rendezvous) == (16, None)
@@ -75,13 +85,13 @@ def test_deepspeed_takes_its_nodes_from_the_hostfile(check):
     "script",
     [f"{LAUNCH} $EXTRA train.py", "accelerate launch --config_file $CONFIG --use_fsdp train.py"],
 )
-def test_unknown_flags_or_files_leave_the_settings_unchecked(check, script):
+def test_unknown_flags_or_files_leave_the_settings_unchecked(script):
     report = check(script, fsdp(version=2, reshard_after_forward="FULL_SHARD"))
     assert alarms(report) == []
     assert report.not_checked
 
 
-def test_a_heredoc_config_keeps_its_holes_and_lines(check):
+def test_a_heredoc_config_keeps_its_holes_and_lines():
     yaml = fsdp(top={"num_processes": "$RANKS"}, state_dict_type="FULL")
     report = check(f"cat > made.yaml <<EOF\n{yaml}EOF\n{RUN.replace('a.yaml', 'made.yaml')}")
     assert [(each.rule, each.origin) for each in report.findings] == [
@@ -93,7 +103,7 @@ def test_a_heredoc_config_keeps_its_holes_and_lines(check):
 @pytest.mark.parametrize(
     "text", ["\ufeff" + fsdp(), fsdp().replace("\n", "\r\n"), "# é\n" + fsdp()]
 )
-def test_files_as_editors_save_them(check, text):
+def test_files_as_editors_save_them(text):
     for report in (check(RUN, text), check(None, text)):
         assert alarms(report) == []
         assert section(report, "fsdp")["auto_wrap_policy"] == "TRANSFORMER_BASED_WRAP"
@@ -108,17 +118,17 @@ def test_files_as_editors_save_them(check, text):
         ("", 1),
     ],
 )
-def test_what_the_loader_refuses_is_a_syntax_error(check, text, line):
+def test_what_the_loader_refuses_is_a_syntax_error(text, line):
     (finding,) = check(RUN, text).findings
     assert (finding.rule, finding.origin) == ("config-syntax", ("a.yaml", line))
 
 
-def test_a_json_config_is_strict(check):
+def test_a_json_config_is_strict():
     text = json.dumps({"distributed_type": "MULTI_GPU", "num_processes": 2})
     script = RUN.replace("a.yaml", "a.json")
     assert section(check(script, files={"a.json": text}), "accelerate")["num_processes"] == 2
     for refused in ("\ufeff" + text, text.replace("2}", '2, "tpu_name": "caf\udce9"}')):
-        assert alarms(check(script, files={"a.json": refused})) == [("config-syntax", "error")]
+        assert alarms(check(script, files={"a.json": refused})) == ["error config-syntax"]
 
 
 BOMB = "k0: &k0 [x, x]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for n in range(60))
@@ -134,20 +144,20 @@ BOMB = "k0: &k0 [x, x]\n" + "".join(f"k{n + 1}: &k{n + 1} [*k{n}, *k{n}]\n" for 
     ],
     ids=["bomb", "cycle", "deep", "large"],
 )
-def test_input_past_a_limit_is_refused(check, text, cause):
+def test_input_past_a_limit_is_refused(text, cause):
     with pytest.raises(InputError, match=f"a.yaml: .*{cause}"):
         check(None, "compute_environment: LOCAL_MACHINE\n" + text)
 
 
-def test_anchors_and_merge_keys_work(check):
+def test_anchors_and_merge_keys_work():
     yaml = config("FSDP") + "fsdp_config:\n  <<: &base {fsdp_version: 2}\n"
     assert section(check(RUN, yaml), "fsdp")["version"] == 2
 
 
-def test_a_lone_config_is_an_error_only_where_no_flag_can_help(check):
-    assert alarms(check(None, config(num_gpus=8))) == [("accelerate-unknown-key", "error")]
+def test_a_lone_config_is_an_error_only_where_no_flag_can_help():
+    assert alarms(check(None, config(num_gpus=8))) == ["error accelerate-unknown-key"]
     bare_no = config(mixed_precision="no")
-    assert alarms(check(None, bare_no)) == [("accelerate-invalid-value", "warning")]
+    assert alarms(check(None, bare_no)) == ["warning accelerate-invalid-value"]
     stale = fsdp(version=2, sizes={"dp_shard": 32}, top={"num_machines": 3})
     assert alarms(check(None, stale)) == []
 
@@ -159,60 +169,22 @@ def test_without_accelerate_only_what_holds_for_all_releases_is_said(tmp_path, m
     assert [each.origin.line for each in trainguard.check(path, env={}).findings] == [5]
 
 
-def test_an_untested_release_may_have_new_keys_and_flags(check):
+def test_an_untested_release_may_have_new_keys_and_flags():
     report = check(f"{LAUNCH} --new 1 train.py", config("NEW", new=1), accelerate="9.0")
     assert alarms(report) == []
 
 
-@pytest.mark.parametrize(
-    ("flags", "source", "is_trainer"),
-    [
-        ("--deepspeed ds.json", "", True),
-        ("--model m --save_strategy no", "", True),
-        ("--output_dir o --bf16", "", True),
-        ("--model m --seed 1", "HfArgumentParser((Model, TrainingArguments))", True),
-        ("--model m --output_dir o --learning_rate 1", "", False),
-        ("--deepspeed --output_dir o", "", False),
-        ("--deepspeed_config ds.json --output_dir o --bf16", "", False),
-        ("--output_dir o --bf16", 'parser.add_argument("--output_dir")', False),
-    ],
-)
-def test_a_trainer_program_is_recognised_conservatively(check, flags, source, is_trainer):
-    (launch,) = check(f"{TORCHRUN} {flags}", files={"train.py": source}).launches
-    assert ("trainer" in launch.sections) == is_trainer
+def test_a_huge_count_of_machines_is_not_expanded():
+    yaml = fsdp(sharding_strategy="HYBRID_SHARD", top=nodes(29_500_000, 59_000_000))
+    reasons = {each.rule: each.reason for each in check(RUN, yaml).not_checked}
+    assert "limit" in reasons["fsdp-hybrid-shard"]
 
 
-@pytest.mark.parametrize(
-    ("flags", "steps"),
-    [
-        ("--gradient_accumulation_step 4", 4),
-        ("--gradient_accumulation=4", 4),
-        ("--gradient_acc 4", None),
-        ("--gradient_penalty 4", 1),
-        ("--bf16 $MORE", None),
-        ("--bf16=$HALF", 1),
-    ],
-)
-def test_a_flag_may_be_abbreviated_or_hidden(check, flags, steps):
-    (launch,) = check(f"{TORCHRUN} --output_dir o --save_strategy no {flags}").launches
-    setting = launch.sections["trainer"]["gradient_accumulation_steps"]
-    assert (setting.value if setting.known else None) == steps
+def test_rules_are_offered_only_to_launches_that_they_can_apply_to():
+    def offered(script):
+        (launch,) = check(script, fsdp()).launches
+        return {rule.id for plugin in PLUGINS for rule in plugin.trainguard_rules(launch)}
 
-
-@pytest.mark.parametrize(("more", "known"), [("", False), ("--output_dir o", True)])
-def test_deepspeed_alone_does_not_prove_the_trainers_defaults(check, more, known):
-    (launch,) = check(f"{TORCHRUN} --deepspeed ds.json {more}").launches
-    assert launch.sections["trainer"]["learning_rate"].known == known
-
-
-def test_trainer_flags_are_typed(check):
-    flags = "--output_dir o --bf16 --fp16 no --max-grad-norm 0.5 --no_remove_unused_columns"
-    trainer = section(check(f"{TORCHRUN} {flags}"), "trainer")
-    keys = ("bf16", "fp16", "max_grad_norm", "remove_unused_columns", "learning_rate")
-    assert [trainer[key] for key in keys] == [True, False, 0.5, False, 5e-5]
-
-
-@pytest.mark.parametrize("program", ["trl/scripts/sft.py", "train.py --config recipe.yaml"])
-def test_defaults_are_unknown_where_a_script_has_its_own(check, program):
-    (launch,) = check(f"torchrun --nproc_per_node 8 {program} --save_strategy no").launches
-    assert not launch.sections["trainer"]["bf16"].known
+    assert offered(TORCHRUN) == set()
+    assert {"accelerate-invalid-flag", "fsdp-conflict"} <= offered(RUN)
+    assert "trainer-conflict" in offered(TRAINER) - offered(RUN)

@@ -5,7 +5,7 @@ import json
 import pytest
 from packaging.version import Version
 
-from tests.accelerate.differential import versions_of
+from tests.accelerate.oracle.differential import versions_of
 from tests.support.processes import environment, python
 from trainguard.api import FlagTable
 from trainguard_accelerate.sections import ACCELERATE_RELEASES

@@ -33,7 +33,7 @@ class ScriptSource:
     """Every answer is remembered, because many launches may run one large script."""
 
     def __init__(self, text: str) -> None:
-        self.text = text
+        self.text = text.removeprefix("\ufeff")  # Python skips a byte-order mark
         self._matches: dict[str, bool] = {}
 
     def __bool__(self) -> bool:
@@ -48,8 +48,9 @@ class ScriptSource:
     @functools.cached_property
     def imports(self) -> frozenset[str]:
         """The top-level packages that it imports. A relative import is the empty name."""
-        found = re.findall(r"(?m)^[ \t]*(?:from (\w*)[\w.]* import|import (\w+))", self.text)
-        return frozenset(map("".join, found))
+        found = re.findall(r"(?m)^[ \t]*(?:from (\w*)[\w.]* import|import (\w[\w., ]*))", self.text)
+        names = (name for groups in found for name in "".join(groups).split(","))
+        return frozenset(re.split(r"[. ]", name.strip())[0] for name in names)
 
     def may_define_flag(self, dest: str) -> bool:
         """Return whether it seems to define this flag, with argparse or as a dataclass field."""
@@ -57,7 +58,7 @@ class ScriptSource:
 
     @functools.cached_property
     def _flag_names(self) -> frozenset[str]:
-        found = re.findall(r"""--([\w-]+)["']| (\w+): """, self.text)
+        found = re.findall(r"""--([\w-]+)["']|[ \t](\w+):[ \w]""", self.text)
         return frozenset("".join(each).replace("-", "_") for each in found)
 
     @functools.cached_property

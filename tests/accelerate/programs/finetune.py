@@ -7,12 +7,12 @@ import accelerate
 import torch
 from datasets import Dataset
 from peft import LoraConfig, get_peft_model
-from pretend import pretend_gpus
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from trl import SFTConfig, SFTTrainer, TrlParser
 
 from examples.faults.pretend_gpus import let_gloo_finish
+from tests.support.fake_gpus import fake_gpus
 
 WORDS = ["<end>", *"abcdefg"]
 STEPS = 3
@@ -55,7 +55,7 @@ def with_accelerate(accelerator):
     return losses
 
 
-pretend_gpus(int(os.environ["LOCAL_WORLD_SIZE"]))
+fake_gpus(int(os.environ["LOCAL_WORLD_SIZE"]), accelerate_backend="gloo")
 (arguments,) = TrlParser(SFTConfig).parse_args_and_config()
 losses = {"trl": with_trl(arguments), "trl-lora": with_trl(arguments, lora())}
 accelerator = accelerate.Accelerator()

@@ -12,10 +12,12 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, ParallelismConfig
 from accelerate import FullyShardedDataParallelPlugin as Plugin
-from pretend import Net, pretend_gpus
 from torch.distributed.fsdp import CPUOffload, ShardingStrategy
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import Trainer, TrainingArguments
+
+from tests.accelerate.programs.tiny_model import Net
+from tests.support.fake_gpus import fake_gpus
 
 WRAP = {"auto_wrap_policy": "transformer_based_wrap"}
 
@@ -99,7 +101,7 @@ SCENES = {
 
 def play(scene):
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="4", LOCAL_WORLD_SIZE="4")
-    pretend_gpus(4, "fake")
+    fake_gpus(4, accelerate_backend="fake")
     dist.init_process_group("fake", rank=0, world_size=4, store=FakeStore())
     try:
         SCENES[scene]()

@@ -5,11 +5,12 @@ import sys
 
 import accelerate
 import torch
-from pretend import Net, pretend_gpus
 
 from examples.faults.pretend_gpus import let_gloo_finish
+from tests.accelerate.programs.tiny_model import Net
+from tests.support.fake_gpus import fake_gpus
 
-pretend_gpus(int(os.environ["LOCAL_WORLD_SIZE"]))
+fake_gpus(int(os.environ["LOCAL_WORLD_SIZE"]), accelerate_backend="gloo")
 accelerator = accelerate.Accelerator()
 print("BUILDING THE MODEL", file=sys.stderr, flush=True)
 model = Net()

@@ -22,7 +22,7 @@ MAX_HJSON_CHARACTERS = 2**16
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 _COMMENT = r"#[^\n]*|//[^\n]*|/\*(?s:.*?)(?:\*/|\Z)"
-_TOKEN = rf"""({_STRING}|'[^'\n]*'?|[\w.-]+)([ \t]*:)?|[{{}}\[\]]|{_COMMENT}"""
+_TOKEN = rf"""({_STRING}|'[^'\n]*'?|[\w.-]+)([ \t]*:)?|[{{}}\[\],]|{_COMMENT}"""
 
 
 def load(document: Document, *, strict: bool) -> ConfigFile:
@@ -107,10 +107,10 @@ def _locate_keys(document: Document) -> tuple[dict[KeyPath, Origin], list[KeyPat
     text = document.text
     origins: dict[KeyPath, Origin] = {}
     repeated: dict[KeyPath, None] = {}
-    # The path of each open block. For a list, also how many blocks it has held so far.
+    # The path of each open block. For a list, also the index of its current item.
     blocks: list[tuple[KeyPath, int | None]] = [((), None)]
     path: KeyPath = ()
-    line, counted = 1, 0
+    line, counted, previous = 1, 0, ""
     for match in re.finditer(_TOKEN, text):
         if match[2]:
             line += text.count("\n", counted, match.start())
@@ -122,11 +122,17 @@ def _locate_keys(document: Document) -> tuple[dict[KeyPath, Origin], list[KeyPat
         elif match[0] in ("{", "["):
             outer, index = blocks[-1]
             if index is not None:
-                path, blocks[-1] = (*outer, index), (outer, index + 1)
+                path = (*outer, index)
             blocks.append((path, 0 if match[0] == "[" else None))
             if len(blocks) > MAX_DEPTH:
                 place = f"{name_of(document)}:{document.at(line).line}"
                 raise InputError(f"{place}: nested deeper than the limit of {MAX_DEPTH} levels")
         elif match[0] in ("}", "]") and len(blocks) > 1:
             path = blocks.pop()[0]
+        # In Hjson, a line break may separate two items in place of a comma.
+        outer, index = blocks[-1]
+        ends_item = match[0] in ("}", "]") or (match[0] == "," and previous not in ("}", "]"))
+        if index is not None and ends_item:
+            blocks[-1] = (outer, index + 1)
+        previous = match[0]
     return origins, list(repeated)

@@ -1,4 +1,4 @@
-"""Puts launches to the real Accelerate and Trainer: oracle.py CASES.json VERDICTS.json
+"""Puts launches to the real Accelerate and Trainer: replay.py CASES.json VERDICTS.json
 
 The real launcher runs until it would start workers. The first worker then runs here, on torch's
 fake process group, until its model is wrapped. Nothing connects anywhere.
@@ -21,9 +21,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.run as torchrun
 from accelerate.commands import launch
-from pretend import Net, pretend_gpus
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from tests.accelerate.programs.tiny_model import Net
+from tests.support.fake_gpus import fake_gpus
 
 
 class Replay:
@@ -64,7 +66,9 @@ class Replay:
         if script != "train.py":
             raise FileNotFoundError(script)
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        pretend_gpus(len(visible.split(",")) if visible else self.case["gpus"], "fake")
+        fake_gpus(
+            len(visible.split(",")) if visible else self.case["gpus"], accelerate_backend="fake"
+        )
         model = Net()
         accelerator = of_trainer(model, words) if words else accelerate.Accelerator()
         self.built = {"world": world}
