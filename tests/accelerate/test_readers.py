@@ -187,4 +187,4 @@ def test_rules_are_offered_only_to_launches_that_they_can_apply_to():
 
     assert offered(TORCHRUN) == set()
     assert {"accelerate-invalid-flag", "fsdp-conflict"} <= offered(RUN)
-    assert "trainer-conflict" in offered(TRAINER) - offered(RUN)
+    assert "trainer-conflict" in offered(f"{TRAINER} --bf16") - offered(RUN)
