@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import Literal
 
 from trainguard.api import (
     Command,
@@ -20,7 +21,7 @@ from trainguard.api import (
 
 def load_launcher_config(launch: Launch, document: Document, path: str) -> Settings:
     """Return the top-level keys and the keys of their blocks, or a gap if they cannot be read."""
-    grammar = "json" if path.endswith(".json") else "yaml"
+    grammar: Literal["json", "yaml"] = "json" if path.endswith(".json") else "yaml"
     try:
         keys = read_config(launch, document, grammar, "accelerate launch").settings()
         if keys.value("compute_environment") == "AMAZON_SAGEMAKER":

@@ -79,7 +79,7 @@ def _needs_policy(launch: Launch) -> str | None:
     fsdp = launch[FSDP]
     if fsdp.version.value == 1:
         strategy = fsdp.sharding_strategy
-        return f"{strategy} raises ValueError" if "HYBRID" in strategy.value else None
+        return f"{strategy} raises ValueError" if "HYBRID" in str(strategy.value) else None
     checkpointing = fsdp.activation_checkpointing
     if checkpointing.value and launch.versions.match("accelerate", ">=1.8"):
         return f"{checkpointing} raises TypeError under FSDP2"

@@ -57,7 +57,7 @@ def read_model_options(program: Command) -> ModelOptions:
     }
     for key, convert in conversions.items():
         if key in flags:
-            options[key] = flags[key].convert(convert)  # type: ignore[arg-type]
+            options[key] = flags[key].convert(convert)
     for bits in ("4", "8"):
         if _is_on(flags, bits):
             options["quantization_bits"] = flags[bits].holding(int(bits))

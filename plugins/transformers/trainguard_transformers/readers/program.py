@@ -22,7 +22,9 @@ _STARTS_RANKS = r"spawn|subprocess|torchrun|launch|submitit|\bray\b|LOCAL_RANK"
 
 
 def read_program(launch: Launch) -> None:
-    program = launch.program
+    # A tool that runs Megatron may have flags with the same names as the Trainer's.
+    program = None if "megatron.tool" in launch.sections else launch.program
+    trainer: TrainerArguments | None
     if recipe := launch.get(RECIPE):
         trainer, options = read_recipe(launch, recipe), recipe.model
     elif program and any(word.text.startswith("--") for word in program.words[1:]):
