@@ -337,6 +337,8 @@ def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     from_python = caller.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
     with unobserved():
         call = Call(_NAMES.get(name, name), given)
+        # During the backward pass, no Python code lies between autograd and DDP's reducer.
+        call.in_reducer |= caller.f_globals.get("__name__") == "torch.autograd.graph"
         call.post()
     done = torch.futures.Future()
     done.set_result(call.outputs)

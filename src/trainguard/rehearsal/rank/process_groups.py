@@ -109,5 +109,6 @@ def install() -> None:
     dist.monitored_barrier = lambda group=None, *args, **kwargs: dist.barrier(group)
     if rank.plan.has_gpus:
         dist.is_nccl_available = c10d.is_nccl_available = always(True)
+        c10d.default_pg_nccl_timeout = datetime.timedelta(minutes=10)
         for module in (dist, c10d):
             module.ProcessGroupNCCL = getattr(module, "ProcessGroupNCCL", _ProcessGroupNccl)

@@ -27,6 +27,7 @@ TOPICS = {
         r"(?i)(all_?reduce|broadcast)\(\s*(p|w|v|param|weight|flat|delta)\w*\b(?!\.grad)"
         r"|(average|sync)\w*(param|model|weight)|local_?sgd|averager|diloco"
     ),
+    "communicates": r"all_?reduce|all_?gather|broadcast|\.reduce\(|send\(",
     "adds_parameters": r"add_param_group",
     "reads_arrays": r"memmap\(|fromfile\(|np\.load\(|numpy\.load\(",
 }

@@ -9,7 +9,9 @@ _GO_ON = LoopAnswer()
 _FEWEST_STEPS = 3
 # A cheap program takes this many steps, and runs to its own end if that is within the second.
 _CHEAP_STEPS, _WHOLE_PROGRAM_STEPS = 10, 64
-_CHEAP_COST, _PATIENT_COST = 3.0, 25.0
+# In a patient run, a loop of unknown length gets this many steps to reach its own end.
+_UNKNOWN_LENGTH_STEPS = 200
+_CHEAP_COST, _PATIENT_COST = 3.0, 15.0
 # Growing memory is followed this far, to see whether it runs out or levels off.
 _GROWTH_ITERATIONS, _GROWTH_COST = 256, 20.0
 # Ranks whose epochs are longer run this many of their further batches.
@@ -68,7 +70,8 @@ def _training_goes_on(question: LoopQuestion, remaining: int | None, job: Job, p
         return True
     if plan.patient:
         # It must run longer than the first run did, even if it cannot reach the end.
-        if steps < max(job.steps or 0, _FEWEST_STEPS) + 2 or cost < 2 * _CHEAP_COST:
+        cheap_steps = _UNKNOWN_LENGTH_STEPS if remaining is None else 2 * _CHEAP_STEPS
+        if steps < max(job.steps or 0, _FEWEST_STEPS) + 2 or (steps < cheap_steps and cost < 2 * _CHEAP_COST):
             return True
         return not question.was_cut and cost + _cost_to_finish(question, remaining) < _PATIENT_COST
     if steps < _CHEAP_STEPS and cost < _CHEAP_COST:

@@ -11,12 +11,13 @@ from trainguard.rehearsal.result import Fault
 _Pair = tuple[ParameterHistory, ParameterHistory]
 
 
-def find_drift(first: Report, second: Report) -> Fault | None:
+def find_drift(first: Report, second: Report, can_run_longer: bool) -> Fault | None:
     pairs = [pair for pair in _pairs(first, second) if _are_comparable(*pair)]
     drifted = [pair for pair in pairs if _drifts(*pair)]
     traits = first.traits | second.traits
     # A program that averages its weights now and then may not have come to that yet.
-    may_average = bool(first.departures.loop_cut) and "averages_parameters" in traits
+    hint = "communicates" if can_run_longer else "averages_parameters"
+    may_average = bool(first.departures.loop_cut and traits & {hint, "averages_parameters"})
     ranks = (first.rank, second.rank)
 
     def fault(found: list[_Pair], cause: str, certain: bool) -> Fault:

@@ -15,12 +15,12 @@ from trainguard.rehearsal.supervisor.replicas import find_drift
 _NAME_OF_A_SHARD = re.compile(r"(?i)(rank|shard|part|[tpem]p)[_-]?\d")
 
 
-def find(reports: list[Report]) -> tuple[list[Fault], dict[str, str]]:
+def find(reports: list[Report], can_run_longer: bool) -> tuple[list[Fault], dict[str, str]]:
     """Return the faults, and the reason for each kind of fault that could not be looked for."""
     pairs = list(itertools.combinations(reports, 2))
     comparable = [pair for pair in pairs if pair[0].full_size_since == pair[1].full_size_since]
     faults = [
-        *_most_certain(find_drift(*pair) for pair in comparable),
+        *_most_certain(find_drift(*pair, can_run_longer) for pair in comparable),
         *_most_certain(_same_samples(*pair) for pair in pairs),
         *_never_updated(reports),
     ]

@@ -28,7 +28,7 @@ class Verdict:
             )
             return bool(self.departures) and not independent
         # A longer run may average the weights, or begin to train other parameters.
-        kinds = {fault.kind for fault in self.result.faults}
+        kinds = {fault.kind for fault in self.result.faults if not fault.certain}
         can_run_longer = bool(self.departures.loop_cut) and not self.full_size
         return can_run_longer and bool(kinds & {"replicas-drift", "never-updated"})
 
@@ -55,6 +55,7 @@ class Verdict:
 def judge(run: Run) -> Verdict:
     reports, matcher = run.reports, run.matcher
     all_live = len(reports) >= matcher.world_size
+    full_size = any(report.full_size_since for report in reports)
     failure = run.failed[0].failure if run.failed else None
     crash = _exception(run, failure) if failure else run.fault
     if not (crash or run.interruption or run.needs) and (unmatched := matcher.unmatched()):
@@ -65,7 +66,7 @@ def judge(run: Run) -> Verdict:
     faults = [crash] if crash else []
     not_checked: dict[str, str] = {}
     if ended:
-        found, not_checked = silent_faults.find(reports)
+        found, not_checked = silent_faults.find(reports, not (full_size or run.plan.patient))
         faults += found + silent_faults.hollow_checkpoints(reports, all_live)
     own = [replace(fault, ranks=(report.rank,)) for report in reports for fault in report.faults]
     faults += {fault.kind: fault for fault in sorted(own, key=_weight)}.values()
@@ -87,7 +88,6 @@ def judge(run: Run) -> Verdict:
     for report in (*run.failed, *reports):
         for name, place in vars(report.departures).items():
             setattr(departures, name, getattr(departures, name) or place)
-    full_size = any(report.full_size_since for report in reports)
     verdict = Verdict(result, crash, failure, departures, full_size)
     if failure and failure.doubt:
         return replace(verdict, result=verdict.in_doubt(failure.doubt), crash=None)
