@@ -10,7 +10,12 @@ import sys
 from trainguard.rehearsal.start import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
-for name in ["torch._dynamo", "torch.distributed.fsdp", "trainguard.rehearsal.supervisor.verdict", *sys.argv[1:]]:
+for name in [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "trainguard.rehearsal.supervisor.verdict",
+    *sys.argv[1:],
+]:
     importlib.import_module(name)
 
 from trainguard.rehearsal.job import Job  # noqa: E402

@@ -1,5 +1,7 @@
 """Unusual but correct programs pass, with no finding at all."""
 
+# ruff: noqa: E501
+
 import pytest
 
 from tests.rehearsal.cases import rehearse_case

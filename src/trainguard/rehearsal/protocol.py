@@ -220,6 +220,7 @@ class Report:
     # For each DataLoader that fed training: its line, and a fingerprint of its first indices.
     loaders: list[tuple[Place, int]] = field(default_factory=list)
     saves: list[Save] = field(default_factory=list)
+    not_checked: dict[str, str] = field(default_factory=dict)
     forward_place: Place = field(default_factory=Place)
     step_place: Place = field(default_factory=Place)
     # What the program was seen to do or to declare, such as "no_sync". See `rank.state.Rank`.

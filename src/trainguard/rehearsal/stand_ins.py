@@ -37,6 +37,7 @@ __all__ = [
     "job",
     "not_computed",
     "note_loop_cut",
+    "note_not_checked",
     "note_out_of_memory_is_caught",
     "nothing",
     "optimizer_step",
@@ -78,6 +79,11 @@ def note_loop_cut() -> None:
     """Note that a stand-in has ended a loop early, so that a later failure may be its doing."""
     departures = rank.report.departures
     departures.loop_cut = departures.loop_cut or user_place()
+
+
+def note_not_checked(kind: str, reason: str) -> None:
+    """Say why a kind of fault, such as "gpu-memory", cannot be looked for in this program."""
+    rank.report.not_checked[kind] = reason
 
 
 def note_out_of_memory_is_caught() -> None:

@@ -38,6 +38,10 @@ _OVERWRITING = frozenset(
 _COPYING = frozenset({"clone", "_to_copy", "copy_", "_foreach_copy_", "lift_fresh_copy"})
 _SELECTING = frozenset({"index", "index_select", "embedding"})
 _INDEXING = frozenset({"index", "index_put", "index_put_", "_index_put_impl_"})
+_CONSTANTS = {
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero_"), 0),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
+}
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 # What a CPU kernel says about arguments that the CUDA kernel accepts.
 _CPU_ONLY_ERROR = re.compile(
@@ -152,14 +156,9 @@ def run(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         skip = large or grade == ABSENT
         for tensor in written:
             skip = skip or values.too_large(tensor.numel(), tensor.dtype)
-        if operator.takes_shape_only and first and first.grade == ABSENT:
-            like = args[0]  # An optimizer's state for a shard that has no values needs none.
-            skip = skip or (
-                operator.name.endswith("_like")
-                and kwargs.get("dtype", like.dtype) == like.dtype
-                and like.is_floating_point()
-                and like.numel() > values.READABLE
-            )
+        if operator.name == "zeros_like" and rank.step_began is not None and first:
+            # An optimizer's state for a shard that has no values needs none either.
+            skip = skip or (first.grade == ABSENT and args[0].numel() > values.READABLE)
         needs_shapes = largest > _TINY_INPUT or operator.states_sizes or operator.ignores_first
         if skip or needs_shapes:
             results, skip = _plan(operator, args, kwargs, skip, bool(written))
@@ -184,6 +183,8 @@ def run(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.is_random:
             fingerprint = hash((fingerprint, gpu_random.draw(pool.is_gpu, kwargs.get("generator"))))
         output = _skip(operator, args, results, written, pool, fingerprint)
+        if operator.name in _CONSTANTS and output.nbytes == tag_of(output).nbytes:
+            tag_of(output).constant = _CONSTANTS[operator.name]
     else:
         for tensor in written:
             tag = tag_of(tensor)

@@ -52,6 +52,7 @@ def _exchange_device(index: int) -> int:
 
 class DeviceScope:
     def __init__(self, device: Any) -> None:
+        device = device.device if isinstance(device, torch.Tensor) else device
         self.idx = -1 if str(device) == "cpu" else _index(device)
 
     def __enter__(self) -> None:
@@ -187,8 +188,9 @@ def _free_and_total(device: Any = None) -> tuple[int, int]:
     return max(pool.capacity - pool.used, 0), pool.capacity
 
 
-def _no_graphs(*args: Any, **kwargs: Any) -> None:
-    raise Unsupported("The rehearsal cannot capture and replay a CUDA graph.")
+class Graph:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise Unsupported("The rehearsal cannot capture and replay a CUDA graph.")
 
 
 def _cuda_functions(stream: Stream) -> dict[str, Any]:
@@ -214,7 +216,7 @@ def _cuda_functions(stream: Stream) -> dict[str, Any]:
         "current_device": _index,
         "set_device": set_device,
         "device": DeviceScope,
-        "device_of": lambda tensor: DeviceScope(tensor.device),
+        "device_of": DeviceScope,
         "_exchange_device": _exchange_device,
         "_maybe_exchange_device": _exchange_device,
         "_lazy_call": nothing,
@@ -231,7 +233,7 @@ def _cuda_functions(stream: Stream) -> dict[str, Any]:
         "Stream": Stream,
         "ExternalStream": Stream,
         "Event": Event,
-        "CUDAGraph": _no_graphs,
+        "CUDAGraph": Graph,
         "make_graphed_callables": lambda callables, *args, **kwargs: callables,
         "is_current_stream_capturing": always(False),
         "synchronize": nothing,

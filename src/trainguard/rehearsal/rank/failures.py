@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import errno
+import itertools
 import linecache
 import os
 import re
@@ -46,8 +47,11 @@ _MISSING_FILE = re.compile(
     r"No such file|does not exist|doesn't exist|not found in director|no file named"
     r"|not a local folder|Repo id must|Unable to find|Can't load|Couldn't find|cannot be opened"
 )
-_TYPICAL_OF_SHORT_RUNS = re.compile(r"NoneType|(?i:empty|at least one|not enough|\bnan\b|sample)")
-# Modules that call the kernels. An exception that passes through them comes from torch itself.
+_TYPICAL_OF_SHORT_RUNS = re.compile(
+    r"NoneType|(?i:empty|at least one|not enough|\bnan\b|sample|invalid gradient)"
+)
+_GPU_INTERFACE = re.compile(r"torch\.(cuda|accelerator|_C|Stream|Event)\b|get_accelerator\(|nccl")
+# The lines of ours that call torch. An exception that arises on them comes from torch itself.
 _CALLS_THROUGH = re.compile(r"\b(func|original|function|_Base\.\w+|run_backward|_op_dk)\(")
 
 
@@ -156,6 +160,12 @@ def _doubt_about_frames(error: BaseException, frames: _Frames) -> str | None:
     uses_driver = module.startswith(("torch.cuda", "torch.accelerator", "triton"))
     if uses_driver and not _is_deliberate(frame, error):
         return "it needs a real GPU or its driver"
+    outside_user_code = itertools.takewhile(lambda each: not is_user_frame(each[0]), frames[::-1])
+    if any(each.f_code.co_name == "<module>" for each, _ in outside_user_code):
+        return "a library cannot be loaded here, and it may load in the job's environment"
+    by_accident = isinstance(error, (TypeError, AttributeError, KeyError))
+    if by_accident and not _is_deliberate(frame, error) and _GPU_INTERFACE.search(statement):
+        return "a stand-in for the GPU lacks something that the program uses"
     if not rank.all_live and any(_needs_every_rank(each) for each, _ in frames):
         return "it needs the data of ranks that are not running"
     return None

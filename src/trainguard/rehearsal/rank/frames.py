@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import sys
 import sysconfig
@@ -28,7 +29,16 @@ def is_user_code(module: str, path: str) -> bool:
         return False
     if module == "__main__" or (rank.job.is_module and package == rank.job.program.split(".")[0]):
         return True
-    return not (path.startswith(_STANDARD_LIBRARY) or "-packages/" in path)
+    if path.startswith(_STANDARD_LIBRARY) or "-packages/" in path:
+        return False
+    root, found, _ = path.rpartition(f"/{package}/")
+    return not (found and _holds_installed_packages(root))
+
+
+@functools.cache
+def _holds_installed_packages(folder: str) -> bool:
+    """Whether the folder was filled by `pip install --target`."""
+    return folder != rank.job.directory and bool(glob.glob("*.dist-info", root_dir=folder))
 
 
 def module_of(frame: FrameType) -> str:

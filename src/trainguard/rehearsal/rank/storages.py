@@ -52,6 +52,8 @@ class Tag:
     bit = 0
     # True if the values are one rank's shard of a parameter.
     is_shard = False
+    # The value of every element, if they were all set to one value and that was skipped.
+    constant: float | None = None
     pinned = False
     hashed: tuple[Any, int] | None = None
 
@@ -213,6 +215,7 @@ def fingerprint_of(tensor: torch.Tensor, tag: Tag) -> int:
 def record_write(tensor: torch.Tensor, tag: Tag, grade: int, fingerprint: int | None) -> None:
     """Note that all of `tensor` has new values. Exact values need no fingerprint."""
     tag.version += 1
+    tag.constant = None
     if not (grade or tag.grade) or not tensor.numel():
         return
     start, end = _byte_range(tensor)

@@ -62,6 +62,7 @@ def plausible(tensor: torch.Tensor, tag: Tag) -> torch.Tensor:
     if tag.grade != ABSENT:
         return tensor
     value = rank.plan.invented_value if tensor.is_floating_point() else 1
+    value = value if tag.constant is None else tag.constant
     return torch.full((), value, dtype=tensor.dtype, device=CPU).expand(tensor.shape)
 
 

@@ -71,7 +71,9 @@ def _training_goes_on(question: LoopQuestion, remaining: int | None, job: Job, p
     if plan.patient:
         # It must run longer than the first run did, even if it cannot reach the end.
         cheap_steps = _UNKNOWN_LENGTH_STEPS if remaining is None else 2 * _CHEAP_STEPS
-        if steps < max(job.steps or 0, _FEWEST_STEPS) + 2 or (steps < cheap_steps and cost < 2 * _CHEAP_COST):
+        if steps < max(job.steps or 0, _FEWEST_STEPS) + 2 or (
+            steps < cheap_steps and cost < 2 * _CHEAP_COST
+        ):
             return True
         return not question.was_cut and cost + _cost_to_finish(question, remaining) < _PATIENT_COST
     if steps < _CHEAP_STEPS and cost < _CHEAP_COST:

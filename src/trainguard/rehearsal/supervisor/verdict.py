@@ -68,6 +68,8 @@ def judge(run: Run) -> Verdict:
     if ended:
         found, not_checked = silent_faults.find(reports, not (full_size or run.plan.patient))
         faults += found + silent_faults.hollow_checkpoints(reports, all_live)
+    for report in reports:
+        not_checked.update(report.not_checked)
     own = [replace(fault, ranks=(report.rank,)) for report in reports for fault in report.faults]
     faults += {fault.kind: fault for fault in sorted(own, key=_weight)}.values()
     faults += _host_memory(run)
