@@ -58,7 +58,7 @@ def test_trainer_flags_are_typed():
     assert [trainer[key] for key in keys] == [True, False, 0.5, False, 5e-5]
 
 
-@pytest.mark.parametrize("program", ["trl/scripts/sft.py", "train.py --config recipe.yaml"])
+@pytest.mark.parametrize("program", ["trl/examples/custom.py", "train.py --config recipe.yaml"])
 def test_defaults_are_unknown_where_a_script_has_its_own(program):
     (launch,) = check(f"torchrun --nproc_per_node 8 {program} --save_strategy no").launches
     assert not launch.sections["trainer"]["bf16"].known

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -60,7 +61,7 @@ def test_a_finding_has_the_spelling_and_line_of_the_recipe(text, options, rule, 
     finding = next(each for each in findings if each.rule == rule)
     assert finding.origin == ("r.yaml", line)
     assert words in f"{finding.message} {finding.fix}"
-    assert [each for each in findings if "--" in each.message + each.fix] == []
+    assert [each for each in findings if re.search("--(?!assume)", each.message + each.fix)] == []
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ CASES = [
         "error",
         job(f"{TRAINER} --fsdp true --fsdp_config $FILE"),
         job(f"{TRAINER} --fsdp --fsdp_config $FILE"),
-        "'true'",
+        "'true' Write --fsdp full_shard.",
     ),
     RuleCase(
         "trainer-conflict",

@@ -20,7 +20,8 @@ def converted(
     """Return the typed setting. A value that is refused is reported, and unknown from then on."""
     typed = expected.convert(setting)
     if typed is None:
-        launch.report(fault, refusal(launch, *expected.refusal(setting), setting))
+        message, fix = expected.refusal(setting)
+        launch.report(fault, refusal(launch, f"{message} Every worker fails.", fix, setting))
     return typed or invalid(setting)
 
 

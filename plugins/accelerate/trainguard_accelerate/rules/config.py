@@ -53,11 +53,15 @@ def unknown_key(launch: Launch) -> Iterator[Finding]:
     for key, setting in launch[ACCELERATE_YAML].entries.items():
         if key == setting.name and f"key:{key}" not in release.entries and key not in _LEGACY_KEYS:
             release.require_tested()
-            cause = release.why_missing(f"key:{key}")
+            cause = _why_missing(release, f"key:{key}")
             if not release.ever_had(f"key:{key}") and key in launcher_flags(release).names:
                 cause = "it does not belong at the top level"
             message = f"The launcher fails on the top-level key {key}, because {cause}."
             yield error(message, _key_fix(release, key), setting)
+
+
+def _why_missing(release: Release, entry: str) -> str:
+    return release.why_missing(entry) if release.ever_had(entry) else "Accelerate has no such key"
 
 
 def _key_fix(release: Release, key: str) -> str:
@@ -81,7 +85,8 @@ def invalid_value(launch: Launch) -> Iterator[Finding]:
     or from a flag.
     """
     for refused, expected in launch[INVOCATION].refused:
-        yield refusal(launch, *expected.refusal(refused), refused)
+        message, fix = expected.refusal(refused)
+        yield refusal(launch, f"{message} The launcher fails.", fix, refused)
     rendezvous = launch.topology.rendezvous
     port = rendezvous and rendezvous.port
     if port and isinstance(port.raw, int) and not 0 <= port.raw < 2**16:
@@ -100,7 +105,8 @@ def invalid_value(launch: Launch) -> Iterator[Finding]:
         # The launcher does not check a distributed_type that is not text. It selects no mode.
         checked = setting and (isinstance(setting.raw, str) or key == "compute_environment")
         if setting and checked and names and one_of(names).convert(setting) is None:
-            yield error(*one_of(names).refusal(setting), setting)
+            message, fix = one_of(names).refusal(setting)
+            yield error(f"{message} The launcher fails.", fix, setting)
     block = config.entries.get("deepspeed_config")
     deepspeed = launch[INVOCATION].mode.raw == "DEEPSPEED"
     if block and deepspeed and not isinstance(block.value, dict | None):
@@ -146,7 +152,7 @@ def _ignored(launch: Launch, block: str, dest: str, setting: Setting[Any]) -> Fi
     release, merged = RELEASES.of(launch), launch[ACCELERATE]
     release.require_tested()
     entry = f"nested:{dest}" if release.ever_had(f"nested:{dest}") else f"--{dest}"
-    asked, cause, meant = str(setting.value).lower(), release.why_missing(entry), None
+    asked, cause, meant = str(setting.value).lower(), _why_missing(release, entry), None
     if added := release.added_in(entry):
         fix = f"Install accelerate>={added}, or remove the key."
         default = RELEASES.table.ever()[entry].get("default")

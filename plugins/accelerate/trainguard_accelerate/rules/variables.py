@@ -51,7 +51,7 @@ def variable_too_new(launch: Launch) -> Iterator[Finding]:
         (sizes, sizes.raw == "true", "key:parallelism_config", "ignores the parallel sizes"),
     ):
         if asked and entry not in release.entries and (added := release.added_in(entry)):
-            message = f"{setting} is not read: {release.why_missing(entry)}. The job {outcome}."
+            message = f"{setting} is not read, so the job {outcome}: {release.why_missing(entry)}."
             yield warning(message, f"Install accelerate>={added}.", setting)
 
 

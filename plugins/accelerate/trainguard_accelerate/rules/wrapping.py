@@ -112,7 +112,7 @@ def no_wrap_policy(launch: Launch) -> Iterator[Finding]:
     policy, classes = fsdp.auto_wrap_policy, fsdp.transformer_cls_names_to_wrap
     at = next((each for each in (policy, classes) if each.given), fsdp.version)
     if failure := _needs_policy(launch):
-        message = f"{failure} without a wrap policy, and {cause}."
+        message = f"{cause}, so FSDP has no wrap policy. Without one, {failure}."
         yield refusal(launch, message, _policy_fix(launch), at)
         return
     if launch.live and depends_on_model(launch) and fsdp.value("parameters", 0) < _UNIT_PARAMETERS:

@@ -124,7 +124,8 @@ def _report_unquoted_options(launch: Launch, flag: Setting[Any]) -> None:
 def _converted(launch: Launch, setting: Setting[Any], expected: ValueType) -> Setting[Any]:
     typed = expected.convert(setting)
     if typed is None:
-        launch.report(FSDP_INVALID_VALUE, error(*expected.refusal(setting), setting))
+        message, fix = expected.refusal(setting)
+        launch.report(FSDP_INVALID_VALUE, error(f"{message} Every worker fails.", fix, setting))
     return typed or invalid(setting)
 
 
@@ -134,7 +135,8 @@ def _read_options(launch: Launch, flag: Setting[Any], rewritten: bool) -> list[s
     options: list[str] = flag.value.split()
     for option in options:
         if option not in OPTIONS and not (rewritten and option.upper() in fsdp_values.STRATEGIES):
-            fix = f"Write {nearest_name(option, OPTIONS, cutoff=0)}."
+            meant = nearest_name(option, OPTIONS) or flag.written_as("full_shard")
+            fix = f"Write {meant}."
             raise _refuse(launch, flag, f"{option!r} is not one of {', '.join(OPTIONS)}", fix)
     if not rewritten and options == ["offload"]:
         fix = "Write {}.".format(flag.written_as('"full_shard offload"'))

@@ -55,7 +55,7 @@ def intervals(launch: Launch) -> Iterator[Finding]:
     """
     trainer = launch[TRAINER]
     for action in ("logging", "eval", "save"):
-        steps, strategy = trainer[f"{action}_steps"], _strategy(launch, action)
+        steps, strategy = _steps(launch, action), _strategy(launch, action)
         if not isinstance(steps.raw, int | float) or not _certain(launch, strategy):
             continue
         refused = steps.raw % 1 if steps.raw > 1 else (action, steps.raw) == ("logging", 0)
@@ -79,10 +79,10 @@ def _best_model(launch: Launch) -> Iterator[Finding]:
         )
         yield error(message, f"Write {evaluate.written_as(save.value)}.", best)
         return
-    saves, asked = trainer["save_steps"], trainer["eval_steps"]
+    saves, asked = _steps(launch, "save"), _steps(launch, "eval")
     if save.value != "steps" or not _certain(launch, saves, asked):
         return
-    period = asked if asked.value else trainer["logging_steps"]
+    period = asked if asked.value else _steps(launch, "logging")
     if period.value > 0 and not _is_multiple(saves.value, period.value):
         message = f"{saves.describe()} is not a multiple of {period.describe()}"
         if period is not asked:
@@ -101,6 +101,13 @@ def _is_multiple(saves: float, period: float) -> bool:
     """The Trainer allows for rounding if both are fractions, and so does this."""
     fractions = max(saves, period) < 1
     return saves % period == 0 or (fractions and (saves * 10**6) % (period * 10**6) == 0)
+
+
+def _steps(launch: Launch, action: str) -> Setting[Any]:
+    """The parser makes a float of every interval, but a message should show 300 and not 300.0."""
+    steps = launch[TRAINER][f"{action}_steps"]
+    is_whole = isinstance(steps.raw, float) and steps.raw.is_integer()
+    return steps.convert(int) if is_whole else steps
 
 
 def _strategy(launch: Launch, action: str) -> Setting[Any]:

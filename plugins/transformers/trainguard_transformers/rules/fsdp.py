@@ -49,7 +49,9 @@ def config_key(launch: Launch) -> Iterator[Finding]:
     sync, loading = config.get("sync_module_states"), config.get("cpu_ram_efficient_loading")
     before_rewrite = launch.versions.match("transformers", "<5.10")
     if before_rewrite and size and not isinstance(size.value, int | float):
-        message = f"{size} is not a number, so the Trainer raises TypeError."
+        message = (
+            f"{size.name} is {size.value!r} and not a number, so the Trainer raises TypeError."
+        )
         yield error(message, "Write the number without quotes.", size)
     elif before_rewrite and size and classes and size.value and classes.value is not None:
         message = f"{size} and {classes} cannot be combined, so the Trainer raises ValueError."
