@@ -10,6 +10,7 @@ from typing import Any
 
 from trainguard.api import Launch, NotKnown, Settings, Unknown
 from trainguard.hookspecs import WorkerStart
+from trainguard_accelerate.sections import ACCELERATE, ACCELERATE_FLAGS, ACCELERATE_YAML
 
 _DEEPSPEED = {
     "zero_stage": "ACCELERATE_DEEPSPEED_ZERO_STAGE",
@@ -24,11 +25,15 @@ _DEEPSPEED_IN_LOWER_CASE = {
     "zero3_init_flag": "ACCELERATE_DEEPSPEED_ZERO3_INIT",
     "zero3_save_16bit_model": "ACCELERATE_DEEPSPEED_ZERO3_SAVE_16BIT_MODEL",
 }
+_ONLY_ABOVE_SIZE_ONE = {
+    "cp_size": ("CP_COMM_STRATEGY",),
+    "sp_size": ("SP_SEQ_LENGTH", "SP_SEQ_LENGTH_IS_VARIABLE", "SP_ATTN_IMPLEMENTATION"),
+}
 _DYNAMO = ("mode", "use_fullgraph", "use_dynamic", "use_regional_compilation")
 
 
 def worker_start(launch: Launch) -> WorkerStart:
-    options: Settings = launch.sections["accelerate"]
+    options = launch[ACCELERATE]
 
     def value(key: str) -> Any:
         """Text keeps its holes, because the rehearsal can fill those that are harmless."""
@@ -47,17 +52,19 @@ def worker_start(launch: Launch) -> WorkerStart:
     if precision == "fp8":
         keys = (key for key in options if key.startswith("fp8_"))
         environment |= exported({key: f"ACCELERATE_{key.upper()}" for key in keys})
-    if value("debug"):
+    if value("debug") or (launch.get(ACCELERATE_YAML) or Settings()).value("debug"):
         environment["ACCELERATE_DEBUG_MODE"] = "true"
+    for size, names in _ONLY_ABOVE_SIZE_ONE.items():
+        if value(f"parallelism_config_{size}") == 1:
+            environment |= {f"PARALLELISM_CONFIG_{name}": None for name in names}
 
     if value("use_deepspeed") and not value("cpu"):
         environment |= exported(_DEEPSPEED)
         environment |= {k: v.lower() for k, v in exported(_DEEPSPEED_IN_LOWER_CASE).items()}
         environment["ACCELERATE_CONFIG_DS_FIELDS"] = ",".join(_fields_from_file(launch)).lower()
         if launch.program:
-            folders = [launch.env.entries.get("PYTHONPATH"), launch.program.files.cwd]
-            paths = (str(getattr(each, "raw", each)) for each in folders if each)
-            environment["PYTHONPATH"] = ":".join(filter(None, paths))
+            inherited = launch.env["PYTHONPATH"].raw if "PYTHONPATH" in launch.env else ""
+            environment["PYTHONPATH"] = f"{inherited}:{launch.program.files.cwd}".lstrip(":")
         return WorkerStart(environment)
 
     environment["ACCELERATE_DYNAMO_BACKEND"] = str(value("dynamo_backend") or "no").upper()
@@ -68,9 +75,9 @@ def worker_start(launch: Launch) -> WorkerStart:
 
 
 def _fields_from_file(launch: Launch) -> list[str]:
-    config: Settings = launch.sections.get("accelerate.yaml", Settings())
+    config = launch.get(ACCELERATE_YAML) or Settings()
     prefix = "deepspeed_config."
     fields = [key.removeprefix(prefix) for key in config if key.startswith(prefix)]
-    if "mixed_precision" in config and "mixed_precision" not in launch.sections["accelerate.flags"]:
+    if "mixed_precision" in config and "mixed_precision" not in launch[ACCELERATE_FLAGS]:
         fields.append("mixed_precision")
     return fields

@@ -7,6 +7,7 @@ STAND_INS = {
     "megatron.core.datasets.utils": f"{__name__}.core:patch_dataset_helpers",
     "megatron.core.dist_checkpointing.validation": f"{__name__}.core:patch_shard_validation",
     "megatron.core.optimizer.optimizer": f"{__name__}.core:patch_optimizers",
+    "megatron.core.transformer.moe.moe_utils": f"{__name__}.core:patch_routing",
     "megatron.legacy.fused_kernels": f"{__name__}.core:patch_legacy_kernels",
     "megatron.training.training": f"{__name__}.training:patch_training",
 }
