@@ -101,6 +101,9 @@ def main():
         command = [*TRAINGUARD, "job.sbatch"]
         ours = measure("`trainguard check`", command, folder, "train_batch_size", runs)
         others = {}
+        recipe = CASES / "reports/deepspeed-launcher-before-recipe-yaml-fixed"
+        command = [*TRAINGUARD, str(next(recipe.glob("*.yaml"))), "--assume=llamafactory==0.9.3"]
+        measure("`trainguard check` of a recipe", command, recipe, "Found", runs)
         if options.peer:
             command = [options.peer, "check", "job.sbatch"]
             others["the peer"] = measure("`traincheck check`", command, folder, "", runs)
@@ -116,7 +119,10 @@ def main():
             label = f"A Megatron script, {times} times over"
             measure(label, long_script(folder, times), folder, f"in {times} launch", runs)
     for label, cost in others.items():
-        print(f"\n{cost.seconds / ours.seconds:.1f} times as fast as {label}", end="")
+        print(
+            f"\n{cost.cpu_seconds / ours.cpu_seconds:.1f} times as fast as {label}, in CPU time",
+            end="",
+        )
     print()
 
 

@@ -4,12 +4,16 @@ import os
 import sys
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from tests.check.environments import environment_files
 from tests.support.checking import alarms, check_script
 from trainguard.hookspecs import Framework
 from trainguard.model.settings import NotKnown
-from trainguard.model.versions import Versions
+from trainguard.model.versions import Versions, matches
 
 # transformers 5 removed this flag.
 LAUNCH = "torchrun t.py --output_dir o --bf16 true --warmup_ratio 0.1"
@@ -102,6 +106,16 @@ def test_an_upgrade_between_two_checks_is_seen(tmp_path):
     os.rename(tmp_path / "old", tmp_path / "gone")
     os.rename(tmp_path / "new", tmp_path / "old")
     assert transformers_of(check_script(f"old/bin/{LAUNCH}", folder=tmp_path)) == ["5.20.0"]
+
+
+_NUMBERS = st.lists(st.sampled_from("012"), min_size=2, max_size=3).map(".".join)
+_CLAUSES = st.tuples(st.sampled_from(["<", "<=", "==", "!=", ">=", ">", "~="]), _NUMBERS)
+
+
+@given(_NUMBERS, st.sampled_from(["", "rc1", ".post1", "+cpu"]), st.lists(_CLAUSES, max_size=2))
+def test_the_quick_comparison_agrees_with_packaging(number, suffix, clauses):
+    version, specifier = Version(number + suffix), ",".join(map("".join, clauses))
+    assert matches(version, specifier) == (version in SpecifierSet(specifier))
 
 
 def versions(text):

@@ -79,6 +79,7 @@ def _launch_json(launch: Launch, secrets: Secrets) -> dict[str, Any]:
     return {
         **launch.origin._asdict(),
         "launcher": launch.launcher and secrets.hide(shown(launch.launcher)),
+        "tool": launch.tool and secrets.hide(shown(launch.tool)),
         "program": program and secrets.hide(program),
         "summary": secrets.hide(summary(launch)),
         "nodes": _known(topology.nodes),

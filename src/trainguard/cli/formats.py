@@ -79,6 +79,7 @@ class TextFormat:
         lines: Counter[tuple[str, str]] = Counter()
         for launch in report.launches:
             what = shown(" ".join(filter(None, [launch.launcher, program_of(launch)])))
+            what = shown(launch.tool) if launch.tool and launch.launcher else what
             origin = launch.origin if launch.launcher else Origin(launch.origin.file)
             said = ": ".join(filter(None, [what or "a config on its own", summary(launch)]))
             lines[_place(origin) or "command", report.secrets.hide(said)] += 1

@@ -8,7 +8,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trainguard import __version__
 from trainguard.model.files import InputError
@@ -61,7 +61,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     return _run(module.run, options, words)
 
 
+def _formatter(prog: str) -> argparse.HelpFormatter:
+    # argparse would import shutil for the terminal's width, which adds 2% to a cold `check`.
+    return argparse.HelpFormatter(prog, width=80)
+
+
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"formatter_class": _formatter, **options})
+
     def error(self, message: str) -> NoReturn:
         # These may be a whole launch command, with its tokens, if the user forgot the `--`.
         if message.startswith("unrecognized arguments:"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import re
 import sys
 from collections.abc import Iterable, Mapping
@@ -18,6 +19,14 @@ if TYPE_CHECKING:
     from trainguard.hookspecs import Framework
 
 _FROM_OPTION = "given with --assume"
+_COMPARISONS = {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    ">=": operator.ge,
+    ">": operator.gt,
+}
 _COMMIT = r"(^|\.)(git|g)?[0-9a-f]{7,40}($|\.)|^unknown$"
 
 
@@ -34,7 +43,13 @@ def release(text: str) -> Version:
 
 @functools.cache
 def matches(version: Version, specifier: str) -> bool:
-    from packaging.specifiers import SpecifierSet  # slow to import, and often not needed
+    """Return whether a version satisfies a specifier. Raises ValueError if that is not valid."""
+    # Importing packaging.specifiers would add 4% to a cold `check`, so plain numbers avoid it.
+    clauses = [re.fullmatch(r"([<>=!]=?)(\d[\d.]*)", each) for each in specifier.split(",")]
+    tests = [(_COMPARISONS[c[1]], c[2]) for c in clauses if c and c[1] in _COMPARISONS]
+    if len(tests) == len(clauses) and str(version) == version.base_version:
+        return all(compare(version, Version(other)) for compare, other in tests)
+    from packaging.specifiers import SpecifierSet
 
     return version in SpecifierSet(specifier)
 

@@ -11,7 +11,6 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator
 
 Folders = tuple[str, ...] | None
 
@@ -28,21 +27,23 @@ class Distribution:
 
     @functools.cached_property
     def version(self) -> str | None:
-        if stated := next(self._field("Version:"), None):
-            return stated
+        if stated := self._field("Version"):
+            return stated[0]
         named = re.search(r"-(\d[^-/]*)\.dist-info$", self.path)
         return named[1] if named else None
 
     @functools.cached_property
     def requirements(self) -> list[str]:
         """What the package declares that it needs, such as "torch>=2.4"."""
-        return list(self._field("Requires-Dist:"))
+        return self._field("Requires-Dist")
 
-    def _field(self, name: str) -> Iterator[str]:
-        for path in (f"{self.path}/METADATA", f"{self.path}/PKG-INFO", self.path):
-            for line in itertools.takewhile("\n".__ne__, _lines(path)):
-                if line.startswith(name):
-                    yield line.partition(":")[2].strip()
+    @functools.cached_property
+    def _header(self) -> str:
+        paths = (f"{self.path}/METADATA", f"{self.path}/PKG-INFO", self.path)
+        return "\n" + next(filter(None, map(_text, paths)), "").partition("\n\n")[0]
+
+    def _field(self, name: str) -> list[str]:
+        return [each.partition("\n")[0].strip() for each in self._header.split(f"\n{name}:")[1:]]
 
 
 _caches: dict[Folders, dict[str, Distribution]] = {}
@@ -72,12 +73,12 @@ def forget(folders: Folders = None) -> None:
     _caches.pop(folders, None)
 
 
-def _lines(path: str) -> Iterator[str]:
+def _text(path: str) -> str:
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            yield from file
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace").replace("\r\n", "\n")
     except OSError:
-        return
+        return ""
 
 
 def find(package: str, folders: Folders = None) -> Distribution | None:
@@ -93,7 +94,8 @@ def entry_points(group: str) -> dict[str, str]:
     """Return each entry point's "module" or "module:object", by its name."""
     found: dict[str, str] = {}
     for each in _distributions(None).values():
-        lines = [line.strip() for line in _lines(f"{each.path}/entry_points.txt")]
+        text = _text(f"{each.path}/entry_points.txt")
+        lines = [line.strip() for line in text.split("\n")] if group in text else []
         if f"[{group}]" in lines:
             section = lines[lines.index(f"[{group}]") + 1 :]
             for line in itertools.takewhile(lambda line: not line.startswith("["), section):

@@ -35,17 +35,24 @@ _LOGIN = (
     rf"(?:wandb login{_BLANK}(?:--\w+{_BLANK})*|(?:sshpass|docker login)\b[^\n]{{0,80}}?-p ?)"
     + _VALUE
 )
-# Each alternative has one group, for the text that stays.
+_KEY_PREFIXES = [
+    *("hf_", "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "sk-", "nvapi-"),
+    *("xoxa-", "xoxb-", "xoxp-", "wandb_v1_"),
+]
+# The forms that give a secret away. A pattern is compiled only if a text has one of its marks. Its
+# group is the text that stays.
 _KNOWN_FORMS = (
-    r"""(://?)(?:[^\s/:@]{0,300}:[^\s"']{1,300}|[^\s/@]{1,300})(?=@)"""
-    r"""|([?&][\w.-]{1,40}=)[^\s&"']+"""
-    r"""|(//?hooks\.[\w.-]{1,80}/|/webhook\w{0,9}/)[^\s"']+"""
-    r"|(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}"
-    r"|(\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[a-z]-|nvapi-|wandb_v1_))"
-    r"(?=[\w-]{0,99}[A-Z\d])[\w-]{20,300}(?![\w.-])"
-    r"|(\bA[KS]IA)[A-Z\d]{16}"
-    r"|(\beyJ)[\w-]{8,999}\.eyJ[\w.-]+"
-    r"|((?<![\w/@]))[\da-f]{40}\b"
+    (["@"], r"""(://?)(?:[^\s/:@]{0,300}:[^\s"']{1,300}|[^\s/@]{1,300})(?=@)"""),
+    (["?", "&"], r"""([?&][\w.-]{1,40}=)[^\s&"']+"""),
+    (["hook"], r"""(//?hooks\.[\w.-]{1,80}/|/webhook\w{0,9}/)[^\s"']+"""),
+    (["Bearer ", "Basic "], r"(\b(?:Bearer|Basic) )[\w.~+/=-]{8,}"),
+    (
+        _KEY_PREFIXES,
+        rf"(\b(?:{'|'.join(_KEY_PREFIXES)}))(?=[\w-]{{0,99}}[A-Z\d])[\w-]{{20,300}}(?![\w.-])",
+    ),
+    (["AKIA", "ASIA"], r"(\bA[KS]IA)[A-Z\d]{16}"),
+    (["eyJ"], r"(\beyJ)[\w-]{8,999}\.eyJ[\w.-]+"),
+    ([""], r"(?<![\w/@])()[\da-f]{40}\b"),
 )
 _SHORTEST_VALUE = 4
 
@@ -114,9 +121,12 @@ class Secrets:
     def hide(self, text: str) -> str:
         """Return a message with stars in place of every secret."""
         text = _masked(text, self._occurrences(text))
-        text = re.sub(_KNOWN_FORMS, lambda found: found[found.lastindex or 0] + MASK, text)
+        for marks, pattern in _KNOWN_FORMS:
+            if any(mark in text for mark in marks):
+                text = re.sub(pattern, rf"\g<1>{MASK}", text)
         # In a sentence, only `name=value` is certainly a value. "--hub_token needs a value" is not.
-        return _masked(text, (span for _, span in _named_values(text) if text[span[0] - 1] == "="))
+        named = _named_values(text) if "=" in text else ()
+        return _masked(text, (span for _, span in named if text[span[0] - 1] == "="))
 
     def hide_in_source(self, line: str) -> str:
         """Return a line of a script or config with stars in place of every secret."""
