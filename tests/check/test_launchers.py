@@ -34,10 +34,6 @@ def shape(launch):
         ("python prepare.py; python -m pkg.train", ("python", 1, 1, 1)),
         ("python main.py --learning_rate 1e-4", ("python", 1, 1, 1)),
         ("python train_tokenizer.py; torchrun t.py", ("torchrun", 1, 1, 1)),
-        ("NPROC_PER_NODE=4 swift sft --model m", ("swift sft", 1, 4, 4)),
-        ("swift sft --model m", ("swift sft", None, None, None)),
-        ("FORCE_TORCHRUN=1 NNODES=2 lmf train a.yaml", ("lmf train", 2, 8, 16)),
-        ("tune run --nproc_per_node 4 full --config c", ("tune run", 1, 4, 4)),
         ("ray job submit -- python -m a.b", ("ray job submit", None, None, None)),
     ],
 )

@@ -26,6 +26,8 @@ def read_bare(command: Command, launch: Launch) -> bool | None:
     if not (found.under_python or found.name.endswith(".py")):
         return _read_behind_unknown_launcher(command, launch)
     placement = command.placement
+    if placement.scheduler.starts_all_nodes and "WORLD_SIZE" not in command.env:
+        placement = placement._replace(spawner=None)  # nothing tells the copies of each other
     launch.launcher = placement.spawner or "python"
     launch.env = command.env
     launch.program = command._replace(words=(found.target, *found.arguments))

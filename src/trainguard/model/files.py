@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import stat
 from collections.abc import Mapping
@@ -34,8 +35,10 @@ class Document(NamedTuple):
 
 
 def short_path(path: str) -> str:
-    """Relative to the working directory, if it lies beneath it."""
-    return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    """Return the path relative to the working directory, if it is inside that directory."""
+    with contextlib.suppress(OSError):  # a running job's directory may have been deleted
+        return path.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    return path
 
 
 def load(path: str) -> Document:

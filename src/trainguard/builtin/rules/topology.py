@@ -37,14 +37,14 @@ def own_rank_example(launch: Launch) -> str:
     rendezvous, scheduler = launch.topology.rendezvous, launch.placement.scheduler
     program = launch.tool or launch.launcher
     if rendezvous is None or rendezvous.backend.raw != "static":
-        return scheduler.on_each_node.format(f"{program} ...")
+        return f"`{scheduler.on_each_node.format(f'{program} ...')}`"
     name = rendezvous.node_rank.name
     command = f"{program} --{name.lstrip('-')} {scheduler.node_rank} ..."
     if name.isupper():
         command = f"{name}={scheduler.node_rank} {program} ..."
-    if scheduler.starts_all_nodes:
-        return f"`{command}`"
-    return scheduler.on_each_node.format(f"bash -c '{command}'")
+    if not scheduler.starts_all_nodes:
+        command = scheduler.on_each_node.format(f"bash -c '{command}'")
+    return f"`{command}`"
 
 
 def may_join_other_jobs(launch: Launch) -> bool:
@@ -53,7 +53,7 @@ def may_join_other_jobs(launch: Launch) -> bool:
     The user has then chosen its node rank, or an address that does not come from the job itself.
     """
     rendezvous, placement = launch.topology.rendezvous, launch.placement
-    is_job = placement.batch or placement.spawner
+    is_job = placement.batch or placement.spawner or placement.scheduler.starts_all_nodes
     if not (rendezvous and is_job and placement.scheduler.jobs_may_join):
         return False
     if placement.allocated_nodes.raw != 1:
@@ -170,7 +170,7 @@ def nodes_never_start(launch: Launch) -> Iterable[Finding]:
     waits = f"{nodes} makes the launcher wait for {nodes.value} nodes, but"
     if allocated.known and allocated.given and allocated.value < nodes.value:
         cause = f"{allocated} gives the job only {allocated.value}"
-        fix = f"Raise {allocated.name} to {nodes.value}, or set {nodes.name} to {allocated.value}."
+        fix = f"Set {nodes.name} to {allocated.value}, or raise {allocated.name}."
     elif placement.accompanied or (placement.spawner and allocated.raw != placement.nodes.raw):
         return  # the other launchers may be started one by one
     elif placement.spawner:

@@ -1,0 +1,1 @@
+"""Reads job specs for Kubernetes, SkyPilot and PBS."""

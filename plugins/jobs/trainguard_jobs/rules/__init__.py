@@ -1,0 +1,1 @@
+"""Rules about what a job spec gives to the launch inside it."""
