@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from trainguard.api import Finding, Placement, Setting, Settings, either, error, warning
+from trainguard.launchers import is_loopback
 from trainguard_deepspeed.readers.hosts import Slots
 
 MPI_BACKENDS = ("openmpi", "mpich", "impi", "mvapich")
@@ -98,7 +98,3 @@ def rendezvous_faults(flags: Settings, active: Slots, placement: Placement) -> I
         )
         fix = f"Run it once, without {placement.spawner}, or give it --no_ssh and --node_rank."
         yield error(message, fix, flags.origin)
-
-
-def is_loopback(host: str) -> bool:
-    return re.fullmatch(r"(?i)localhost|127\.[\d.]+|0\.0\.0\.0|::1", host) is not None
