@@ -217,6 +217,9 @@ fault("error trainer-mismatch", "bf16.enabled --bf16", TRAINER, f"{TRAINER} --bf
 fault("error trainer-mismatch", "fp16.enabled --fp16 --bf16", f"{TRAINER} --bf16", f"{TRAINER} --fp16", config={"fp16.enabled": True})
 fault("error trainer-mismatch", "warmup_num_steps --warmup_steps", f"{TRAINER} --warmup_steps 5",
       f"{TRAINER} --warmup_steps 10", config=WARMUP_LR)
+fault("error trainer-mismatch", "optimizer.params.lr learning_rate", {"optimizer.params.lr": 5e-5}, {"optimizer.params.lr": 2e-5},
+      script="trl sft --model_name_or_path m --dataset_name d --deepspeed ds_config.json --output_dir out",
+      config={"optimizer.type": "AdamW"}, assume={"trl": "1.21.0"})
 fault("warning clipping-ignored", "--max_grad_norm gradient_clipping", {"version": "0.19.2"}, OLD,
       script=f"{TRAINER} --max_grad_norm 1", config={"gradient_clipping": ABSENT})
 fault("warning trainer-flag-ignored", "--lr_scheduler_type scheduler", f"{TRAINER} --lr_scheduler_type cosine",

@@ -124,6 +124,12 @@ def trainguard_guards() -> list[Guard]:
             before=_WORKERS + "before_zero_init",
         ),
         Guard(
+            "deepspeed-op-build",
+            "deepspeed.ops.op_builder.builder:OpBuilder.jit_load",
+            failed="trainguard_deepspeed.guards.op_build:failed_to_build",
+            rules=("deepspeed-op-cannot-compile",),
+        ),
+        Guard(
             "deepspeed-trainer-config",
             "transformers.integrations.deepspeed:HfTrainerDeepSpeedConfig.trainer_config_process",
             before=_WORKERS + "before_trainer_fills",

@@ -20,6 +20,7 @@ from trainguard_deepspeed.coercion import to_int
 from trainguard_deepspeed.config import BATCH, BATCH_KEYS, CONFIG, MICRO, Block, Config, ConfigValue
 from trainguard_deepspeed.readers import auto_values
 from trainguard_deepspeed.usage import USAGE, has_flag, program_flags, program_name
+from trainguard_transformers.sections import RECIPE
 
 if TYPE_CHECKING:
     import ast
@@ -165,7 +166,9 @@ def _is_inside_unknown(config: Config, path: str) -> bool:
 def without_doubtful_values(launch: Launch, trainer: Settings) -> Settings:
     """A script may give TrainingArguments other defaults, or set its fields."""
     source, name = source_of(launch), program_name(launch)
-    if source:
+    if RECIPE in launch:
+        doubt_defaults = False  # the recipe holds the tool's own defaults
+    elif source:
         doubt_defaults = not source.mentions("TrainingArguments")
     else:
         doubt_defaults = bool(re.search(_HAS_OWN_DEFAULTS, name))

@@ -9,15 +9,7 @@ from typing import Any
 
 from trainguard.api import Launch, NotKnown, Release, Setting, Settings, Unknown
 from trainguard_deepspeed.coercion import CONVERTERS
-from trainguard_deepspeed.config import (
-    ACCUMULATION,
-    BATCH,
-    BATCH_KEYS,
-    CONFIG,
-    MICRO,
-    STAGE,
-    Block,
-)
+from trainguard_deepspeed.config import ACCUMULATION, BATCH, BATCH_KEYS, CONFIG, MICRO, STAGE, Block
 from trainguard_deepspeed.releases import RELEASES, canonical_key, oldest_and_newest
 from trainguard_deepspeed.sections import DEEPSPEED, DeepSpeedSettings
 from trainguard_deepspeed.usage import USAGE

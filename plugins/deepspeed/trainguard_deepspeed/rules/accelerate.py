@@ -5,25 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainguard.api import (
-    Finding,
-    Launch,
-    Setting,
-    Settings,
-    error,
-    listed,
-    rule,
-    warning,
-)
+from trainguard.api import Finding, Launch, Setting, Settings, error, listed, rule, warning
 from trainguard_accelerate.sections import ACCELERATE_FLAGS, ACCELERATE_YAML
 from trainguard_accelerate.sections import uses_deepspeed as uses_accelerate_plugin
 from trainguard_deepspeed.config import BATCH, CONFIG, MICRO
 from trainguard_deepspeed.phases import ONCE_COMPLETE
 from trainguard_deepspeed.readers.auto_values import ACCELERATE_OPTIONS
-from trainguard_deepspeed.readers.detection import (
-    accelerate_config_file,
-    trainer_config,
-)
+from trainguard_deepspeed.readers.detection import accelerate_config_file, trainer_config
 from trainguard_deepspeed.rules.precision import model_dtype
 from trainguard_deepspeed.sections import DEEPSPEED
 from trainguard_deepspeed.usage import USAGE

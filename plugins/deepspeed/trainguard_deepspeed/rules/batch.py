@@ -29,10 +29,7 @@ from trainguard_deepspeed.config import (
     Config,
 )
 from trainguard_deepspeed.phases import ONCE_PARSED
-from trainguard_deepspeed.releases import (
-    RELEASES,
-    oldest_and_newest,
-)
+from trainguard_deepspeed.releases import RELEASES, oldest_and_newest
 from trainguard_deepspeed.sections import DEEPSPEED
 from trainguard_deepspeed.usage import USAGE
 

@@ -26,9 +26,7 @@ from trainguard_deepspeed.coercion import is_number, to_float
 from trainguard_deepspeed.config import BATCH_KEYS, CONFIG, Config
 from trainguard_deepspeed.elastic import ElasticBlock
 from trainguard_deepspeed.phases import ELASTIC_CALL, ONCE_COMPLETE
-from trainguard_deepspeed.releases import (
-    RELEASES,
-)
+from trainguard_deepspeed.releases import RELEASES
 from trainguard_deepspeed.sections import DEEPSPEED
 from trainguard_deepspeed.usage import ELASTIC_ARGUMENTS, USAGE
 

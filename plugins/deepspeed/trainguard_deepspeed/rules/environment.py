@@ -6,16 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from trainguard.api import (
-    Document,
-    Finding,
-    Launch,
-    error,
-    has_hole,
-    listed,
-    rule,
-    warning,
-)
+from trainguard.api import Document, Finding, Launch, error, has_hole, listed, rule, warning
 from trainguard_deepspeed.readers.hosts import is_utf8, lines_of
 from trainguard_deepspeed.readers.resources import SELECTION, Selection
 from trainguard_deepspeed.sections import DEEPSPEED_LAUNCHER

@@ -22,11 +22,7 @@ from trainguard.api import (
 from trainguard_deepspeed.coercion import is_number
 from trainguard_deepspeed.config import CONFIG, Config, ConfigValue
 from trainguard_deepspeed.phases import ONCE_COMPLETE
-from trainguard_deepspeed.releases import (
-    RELEASES,
-    entry_names,
-    is_strict,
-)
+from trainguard_deepspeed.releases import RELEASES, entry_names, is_strict
 from trainguard_deepspeed.sections import DEEPSPEED
 from trainguard_deepspeed.usage import USAGE, Usage
 

@@ -21,10 +21,7 @@ from trainguard.hardware import supports
 from trainguard_deepspeed.coercion import to_bool
 from trainguard_deepspeed.config import CONFIG, FILLED_LATER, Config
 from trainguard_deepspeed.phases import ONCE_COMPLETE, ONCE_PARSED
-from trainguard_deepspeed.releases import (
-    RELEASES,
-    is_strict,
-)
+from trainguard_deepspeed.releases import RELEASES, is_strict
 from trainguard_deepspeed.sections import DEEPSPEED
 from trainguard_deepspeed.usage import USAGE
 

@@ -6,17 +6,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from trainguard.api import (
-    Finding,
-    Launch,
-    Setting,
-    counted,
-    error,
-    listed,
-    note,
-    rule,
-    source_of,
-)
+from trainguard.api import Finding, Launch, Setting, counted, error, listed, note, rule, source_of
 from trainguard_deepspeed.coercion import is_number
 from trainguard_deepspeed.config import BATCH, BATCH_KEYS, CONFIG
 from trainguard_deepspeed.phases import ONCE_COMPLETE

@@ -5,18 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from trainguard.api import (
-    Finding,
-    Launch,
-    note,
-    rule,
-    warning,
-)
+from trainguard.api import Finding, Launch, note, rule, warning
 from trainguard_deepspeed.config import ACCUMULATION, BATCH, CONFIG
 from trainguard_deepspeed.phases import ONCE_COMPLETE
-from trainguard_deepspeed.releases import (
-    RELEASES,
-)
+from trainguard_deepspeed.releases import RELEASES
 from trainguard_deepspeed.sections import DEEPSPEED
 from trainguard_deepspeed.usage import USAGE
 

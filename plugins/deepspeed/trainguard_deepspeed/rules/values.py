@@ -7,23 +7,11 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
-from trainguard.api import (
-    Facts,
-    Finding,
-    Launch,
-    either,
-    error,
-    rule,
-    warning,
-)
+from trainguard.api import Facts, Finding, Launch, either, error, rule, warning
 from trainguard_deepspeed.coercion import CONVERTERS, is_number, to_bool, to_float, to_int
 from trainguard_deepspeed.config import BATCH_KEYS, CONFIG, Block
 from trainguard_deepspeed.phases import ELASTIC_CALL, ONCE_COMPLETE, ONCE_LOADED
-from trainguard_deepspeed.releases import (
-    RELEASES,
-    is_strict,
-    key_facts,
-)
+from trainguard_deepspeed.releases import RELEASES, is_strict, key_facts
 from trainguard_deepspeed.sections import DEEPSPEED
 from trainguard_deepspeed.usage import USAGE
 

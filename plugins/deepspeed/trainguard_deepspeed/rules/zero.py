@@ -21,9 +21,7 @@ from trainguard.api import (
 from trainguard_deepspeed.coercion import to_int
 from trainguard_deepspeed.config import CONFIG, GATHER, ZERO, Config
 from trainguard_deepspeed.phases import ONCE_COMPLETE
-from trainguard_deepspeed.releases import (
-    RELEASES,
-)
+from trainguard_deepspeed.releases import RELEASES
 from trainguard_deepspeed.rules.precision import has_bf16_optimizer, model_dtype
 from trainguard_deepspeed.sections import DEEPSPEED
 from trainguard_deepspeed.usage import USAGE, has_flag
