@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from trainguard.hookspecs import Framework, Guard, WorkerStart, hookimpl
+from trainguard.hookspecs import Framework, Guard, Launcher, WorkerStart, hookimpl
 
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -19,6 +19,12 @@ _WORKERS = "trainguard_deepspeed.guards.workers:"
 @hookimpl
 def trainguard_frameworks() -> list[Framework]:
     return [Framework("deepspeed", "0.16.0", "0.20.4")]
+
+
+@hookimpl
+def trainguard_launchers() -> list[Launcher]:
+    config_flags = "--deepspeed", "--deepspeed_config", "--deepspeed-config"
+    return [Launcher(("deepspeed",), ("deepspeed",), config_flags)]
 
 
 @hookimpl

@@ -97,4 +97,6 @@ def rendezvous_faults(flags: Settings, active: Slots, placement: Placement) -> I
             "the whole job on every host of the hostfile, so they compete for the master port."
         )
         fix = f"Run it once, without {placement.spawner}, or give it --no_ssh and --node_rank."
+        if placement.scheduler.starts_all_nodes:
+            fix = f"Add --no_ssh --node_rank {placement.scheduler.node_rank}, or use torchrun."
         yield error(message, fix, flags.origin)

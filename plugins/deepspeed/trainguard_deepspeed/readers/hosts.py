@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trainguard.api import (
+    FIRST_HOST,
     Document,
     Finding,
     NotKnown,
@@ -57,7 +58,7 @@ def _name_unknown_hosts(document: Document, nodes: object) -> list[str]:
     if not has_hole(document.text):
         return lines
     # A lone unknown word may hold whole lines, unless the list starts with this host's name.
-    names_only = lines[0] == hole("hostname")
+    names_only = lines[0] == FIRST_HOST
     for index, line in enumerate(lines):
         host, _, rest = line.partition(" ")
         if len(lines) != nodes or has_hole(rest) or not (rest or names_only):
