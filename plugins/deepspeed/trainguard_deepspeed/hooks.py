@@ -45,7 +45,7 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
     from trainguard.api import rules_in
     from trainguard_deepspeed import diagnostics, rules
 
-    return rules_in(diagnostics, rules)
+    return rules_in(diagnostics) + (rules.rules_for(launch) if launch else rules_in(rules))
 
 
 @hookimpl

@@ -24,7 +24,6 @@ from trainguard_deepspeed.diagnostics import HJSON_ONLY
 from trainguard_deepspeed.readers import auto_values, detection, script_overrides
 from trainguard_deepspeed.readers.loading import is_deepspeed_config, load
 from trainguard_deepspeed.readers.section import publish
-from trainguard_deepspeed.readers.via_accelerate import read_multi_node_launch
 from trainguard_deepspeed.sections import DEEPSPEED_LAUNCHER
 from trainguard_deepspeed.usage import USAGE, attach, program_flags
 from trainguard_transformers.sections import TRAINER
@@ -71,6 +70,8 @@ def resolve(launch: Launch) -> None:
         raise NotKnown(Unknown("the autotuner rewrites the DeepSpeed config"))
     from_accelerate = uses_accelerate_plugin(launch)
     if from_accelerate:
+        from trainguard_deepspeed.readers.via_accelerate import read_multi_node_launch
+
         read_multi_node_launch(launch)
     from_trainer = detection.trainer_config(launch)
     if from_trainer and not from_trainer.given and (unknown := from_trainer.unknown):
