@@ -110,7 +110,7 @@ def _account(rehearsal: Rehearsal) -> Iterator[str]:
         yield from (f"    {text}" for text in stop.reason.splitlines())
     elif not result.finished:
         yield "  The program did not get to its end."
-    if result.output.strip() and not rehearsal.is_complete:
+    if result.output.strip():
         yield "  the end of the program's output:"
         last_lines = result.output.strip().expandtabs().splitlines()[-_OUTPUT_LINES:]
         yield from (f"    | {text}" for text in last_lines)

@@ -228,7 +228,8 @@ def _redacted(rehearsal: Rehearsal, secrets: Secrets) -> Rehearsal:
     if stop:
         place = Place(stop.place.file and short_path(stop.place.file), stop.place.line)
         stop = Incomplete(secrets.hide(stop.reason), place)
-    output = "" if rehearsal.is_complete and not result.faults else result.output
+    # The output helps only to understand an exception, or why the rehearsal stopped.
+    output = result.output if stop or any(fault.exception for fault in result.faults) else ""
     result = replace(
         result,
         faults=tuple(replace(f, message=secrets.hide(f.message)) for f in result.faults),
