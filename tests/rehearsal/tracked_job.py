@@ -46,7 +46,8 @@ def main(mode, parallelism, config, world_size, tokens):
         if mode == "tracker":
             stack.enter_context(FakeTensorMode(allow_non_fake_inputs=True))
         model = build(json.loads(config), device, mesh)
-        optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+        # With foreach, the tracker would count the unsharded shapes that DTensor only infers.
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
         if mode == "tracker":
             tracker = MemTracker()
             tracker.track_external(model, optimizer)
@@ -55,7 +56,9 @@ def main(mode, parallelism, config, world_size, tokens):
             torch.cuda.reset_peak_memory_stats()
         for _ in range(STEPS):
             ids = torch.randint(1000, (1, int(tokens)), device=device)
-            model(input_ids=ids, labels=ids).loss.backward()
+            # Left to itself, transformers would make a mask only for the tracker's fake tensors.
+            mask = torch.ones(1, 1, int(tokens), int(tokens), dtype=torch.bool, device=device)
+            model(input_ids=ids, attention_mask=mask, labels=ids).loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             if mode == "tracker":

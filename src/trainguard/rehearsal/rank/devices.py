@@ -147,7 +147,12 @@ def _create(original: Any, default: Any, args: Any, kwargs: dict[str, Any]) -> A
 
 
 def _default_device() -> Any:
-    return torch.utils._device.CURRENT_DEVICE or CPU
+    """Return the device of the innermost `with torch.device(...)` or `set_default_device`."""
+    for position in reversed(range(torch._C._len_torch_function_stack())):
+        mode = torch._C._get_function_stack_at(position)
+        if isinstance(mode, torch.utils._device.DeviceContext):
+            return mode.device
+    return None
 
 
 def _factory(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -155,7 +160,7 @@ def _factory(original: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device") is not None and pool_named(kwargs["device"]).is_gpu:
             kwargs["device"] = CPU
         return original(*args, **kwargs)
-    return _create(original, _default_device(), args, kwargs)
+    return _create(original, _default_device() or CPU, args, kwargs)
 
 
 def _has_tensor(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -173,7 +178,7 @@ def _from_data(original: Any, *args: Any, **kwargs: Any) -> Any:
     if device is None and len(args) == 3 and original.__name__ == "as_tensor":
         args, device = args[:2], args[2]
     if device is None and not isinstance(data, torch.Tensor):
-        device = torch.utils._device.CURRENT_DEVICE
+        device = _default_device()
     kwargs.pop("pin_memory", None)
     if device is None:
         return original(*args, **kwargs)
