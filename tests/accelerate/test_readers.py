@@ -75,6 +75,12 @@ def test_the_launcher_and_torchrun_have_different_defaults():
     )
 
 
+@pytest.mark.parametrize(("count", "world"), [(1, 8), (2, 16)])
+def test_for_one_machine_torchrun_takes_the_node_count_from_its_variable(count, world):
+    report = check(f"PET_NNODES={count} {RUN}", config())
+    assert (report.launches[0].topology.world_size.value, alarms(report)) == (world, [])
+
+
 def test_deepspeed_takes_its_nodes_from_the_hostfile():
     yaml = config("DEEPSPEED", deepspeed_config={"deepspeed_hostfile": "hosts"}, **nodes())
     (launch,) = check(RUN, yaml, files={"hosts": "# all\na slots=8\nb slots=8\n"}).launches

@@ -87,10 +87,10 @@ def test_the_defaults_of_trl_do_not_hide_how_the_model_is_sharded():
     ],
 )
 def test_model_options(flags, options):
-    assert section(check(f"{TORCHRUN} {flags}"), "trainer.model") == options
+    assert section(check(f"{TORCHRUN} --save_strategy no {flags}"), "trainer.model") == options
 
 
 @pytest.mark.parametrize("length", ["$LENGTH", "0", "many", "1" + "0" * 12])
 def test_a_length_that_cannot_be_used_is_unknown(length):
-    (launch,) = check(f"{TORCHRUN} --max_length {length}").launches
+    (launch,) = check(f"{TORCHRUN} --save_strategy no --max_length {length}").launches
     assert not launch.sections["trainer.model"].seq_len.known

@@ -5,7 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from trainguard.hookspecs import Framework, Guard, WorkerStart, hookimpl
+from trainguard.hookspecs import Framework, Guard, Launcher, WorkerStart, hookimpl
 
 if TYPE_CHECKING:
     from trainguard.api import Command, Document, Launch, Rule
@@ -25,6 +25,12 @@ _RULE_MODULES = {
 @hookimpl
 def trainguard_frameworks() -> list[Framework]:
     return [Framework("accelerate", "1.0.0", "1.16.0")]
+
+
+@hookimpl
+def trainguard_launchers() -> list[Launcher]:
+    commands = ("accelerate launch", "accelerate-launch")
+    return [Launcher(commands, ("accelerate.commands",), ("--fsdp_config",))]
 
 
 @hookimpl

@@ -21,9 +21,21 @@ def trainguard_frameworks() -> list[Framework]:
 
 @hookimpl
 def trainguard_read_program(launch: Launch) -> None:
-    from trainguard_transformers.readers.program import read_program
+    if "trainer.recipe" in launch.sections or _has_trainer_flag(launch):
+        from trainguard_transformers.readers.program import read_program
 
-    read_program(launch)
+        read_program(launch)
+
+
+def _has_trainer_flag(launch: Launch) -> bool:
+    # A tool that runs Megatron may have flags with the same names as the Trainer's.
+    if launch.program is None or "megatron.tool" in launch.sections:
+        return False
+    from trainguard.api import dest_of
+    from trainguard_transformers.releases import RELEASES
+
+    flags = (word.text for word in launch.program.words[1:] if word.text.startswith("--"))
+    return any(f"--{dest_of(flag)}" in RELEASES.table for flag in flags)
 
 
 @hookimpl(tryfirst=True)

@@ -9,7 +9,7 @@ from typing import Any
 from trainguard.api import FlagTable, Launch, Settings, source_of
 from trainguard.cost import Lora
 from trainguard_accelerate.sections import ACCELERATE, uses_deepspeed
-from trainguard_transformers.readers.model_options import positive_count
+from trainguard_transformers.readers.model_options import positive_count, read_model_options
 from trainguard_transformers.sections import MODEL_OPTIONS, RECIPE, TRAINER
 
 # Scripts with a training loop of their own copy these flags from the Trainer.
@@ -40,6 +40,8 @@ class TrainingProgram:
         words = launch.program.words[1:] if launch.program and RECIPE not in launch else ()
         self._own = _COPIED_FLAGS.parse(words).settings
         self._model = launch.get(MODEL_OPTIONS) or Settings()
+        if launch.program and MODEL_OPTIONS not in launch:
+            self._model = read_model_options(launch.program)
         self._trainer = launch.get(TRAINER) or Settings()
         self._launcher = launch.get(ACCELERATE) or Settings()
 

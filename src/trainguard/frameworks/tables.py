@@ -9,7 +9,8 @@ from __future__ import annotations
 import bisect
 import json
 import os
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 from packaging.version import Version
 
@@ -19,12 +20,19 @@ Facts = dict[str, Any]
 
 
 class Table:
+    # Every table that has been loaded, by its path. `check` shows only their settings' values.
+    loaded: ClassVar[dict[str, Table]] = {}
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         with open(path, "rb") as file:
             data = json.load(file)
         self.releases: list[str] = data["releases"]
         self._spans: dict[str, list[tuple[int, int, Facts]]] = data["entries"]
         self._by_index: dict[int, dict[str, Facts]] = {}
+        Table.loaded[os.fspath(path)] = self
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._spans)
 
     def _index(self, version: Version) -> int:
         """A release that was not extracted is taken to be like the one before it."""

@@ -7,6 +7,7 @@ from trainguard.launchers import build_topology
 from trainguard.topology import Rendezvous, Topology
 
 DEFAULT_PORT = 29500
+_ONE_NODE = Setting("PET_NNODES", "1", given=False)
 
 
 def starts_nodes_from_hostfile(merged: Settings, mode: Setting[str]) -> bool:
@@ -44,6 +45,10 @@ def read_topology(
         nodes = derive("hosts", lambda: _hosts(command, merged), machines.origin)
         if any(merged[f"deepspeed_{way}clusion_filter"].raw for way in ("in", "ex")):
             per_node = per_node.holding(Unknown("a filter on the hostfile picks the GPUs"))
+    elif machines.raw == 1 and command.env.entries.get("PET_NNODES", _ONE_NODE).raw != "1":
+        # For one machine the launcher gives torchrun no node count, so torchrun reads the
+        # variables that an operator such as Kubeflow sets. num_processes is then per node.
+        nodes = command.env["PET_NNODES"].convert(int)
     elif mode.known and mode.raw != "XLA":
         rendezvous = _rendezvous(launch, merged)
     return build_topology(command.placement, launch.env, nodes, per_node, rendezvous)

@@ -22,22 +22,17 @@ _STARTS_RANKS = r"spawn|subprocess|torchrun|launch|submitit|\bray\b|LOCAL_RANK"
 
 
 def read_program(launch: Launch) -> None:
-    # A tool that runs Megatron may have flags with the same names as the Trainer's.
-    program = None if "megatron.tool" in launch.sections else launch.program
-    trainer: TrainerArguments | None
     if recipe := launch.get(RECIPE):
-        trainer, options = read_recipe(launch, recipe), recipe.model
-    elif program and any(word.text.startswith("--") for word in program.words[1:]):
-        trainer, options = read_flags(launch, program), read_model_options(program)
+        trainer = read_recipe(launch, recipe)
+        options = ModelOptions(recipe.model.entries, recipe.model.origin, recipe.model.gap)
+    elif launch.program and (from_flags := read_flags(launch, launch.program)):
+        trainer, options = from_flags, read_model_options(launch.program)
     else:
         return
-    if trainer or options.entries:
-        launch[MODEL_OPTIONS] = ModelOptions(options.entries, options.origin, options.gap)
-    if trainer:
-        liger = trainer.setting("use_liger_kernel")
-        if liger.is_known_true():
-            launch[MODEL_OPTIONS]["fused_loss"] = liger
-        add_trainer(launch, trainer)
+    if trainer.is_on("use_liger_kernel"):
+        options["fused_loss"] = trainer["use_liger_kernel"]
+    launch[MODEL_OPTIONS] = options
+    add_trainer(launch, trainer)
 
 
 def add_trainer(launch: Launch, trainer: TrainerArguments) -> None:
