@@ -65,7 +65,7 @@ def framework_import(statement, stack):
 def training_step():
     done = run(
         *("torchrun", "--nproc-per-node=2", f"--master-port={free_port()}"),
-        ROOT / "tests/runtime/programs/healthy.py",
+        ROOT / "tests/runtime/programs/accelerate_job.py",
         env=environment(
             ACCELERATE_USE_FSDP="true",
             FSDP_SHARDING_STRATEGY="HYBRID_SHARD",

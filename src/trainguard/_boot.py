@@ -9,11 +9,14 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
+    from typing import Any, TypeVar
 
-# Modules after whose import `activation.module_loaded` runs. It adds those that guards patch.
+    Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Importing one of these starts trainguard, which then adds the modules that its guards patch.
 watched = {
     "accelerate",
     "deepspeed",
@@ -24,7 +27,18 @@ watched = {
 }
 
 
-def _announce(module: "ModuleType") -> None:
+def hidden_from_warnings(function: "Function") -> "Function":
+    """Keep a function's frame from counting towards the `stacklevel` of a warning or a log line.
+
+    Otherwise a framework's warning would be attributed to trainguard, and the user's filters
+    would not match it. Python skips the frames whose file name contains these two words.
+    """
+    name = "<trainguard, which warnings skip as they do importlib._bootstrap>"
+    function.__code__ = function.__code__.replace(co_filename=name)
+    return function
+
+
+def _module_loaded(module: "ModuleType") -> None:
     try:
         from trainguard.runtime import activation
 
@@ -37,22 +51,27 @@ def _announce(module: "ModuleType") -> None:
 
 
 class _Loader:
+    """Runs a module with its real loader, and then tells trainguard."""
+
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 
     def __getattr__(self, name: str) -> "Any":
-        # Through vars, so that copying a spec, which skips __init__, does not recurse.
+        # Copying a spec skips __init__, and `self._loader` would then recurse without end.
         return getattr(vars(self).get("_loader"), name)
 
+    @hidden_from_warnings
     def exec_module(self, module: "ModuleType") -> None:
         spec: Any = module.__spec__
         if spec is not None and spec.loader is self:
             module.__loader__ = spec.loader = self._loader
         self._loader.exec_module(module)
-        _announce(module)
+        _module_loaded(module)
 
 
 class Finder:
+    """Lets the other finders find a watched module, and wraps the loader that they return."""
+
     def __init__(self) -> None:
         self._asking: set[str] = set()
 

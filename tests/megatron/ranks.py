@@ -33,7 +33,7 @@ def megatron(*stacks):
 def play(scenario, arguments):
     from trainguard.runtime.ranks import exchange
 
-    exchange.PATIENCE_SECONDS = 3.0
+    exchange.REGISTRATION_SECONDS = 3.0
     return getattr(importlib.import_module(SCENARIOS), scenario)(**arguments)
 
 

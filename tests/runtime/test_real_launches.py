@@ -12,7 +12,7 @@ FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BAS
 def healthy(stack="current", **variables):
     done = run(
         *("torchrun", "--nproc-per-node=2", f"--master-port={free_port()}"),
-        ROOT / "tests/runtime/programs/healthy.py",
+        ROOT / "tests/runtime/programs/accelerate_job.py",
         env=environment(stack, **variables),
     )
     assert done.returncode == 0, done.output

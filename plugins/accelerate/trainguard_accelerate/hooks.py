@@ -100,18 +100,19 @@ def trainguard_guards() -> list[Guard]:
             "fsdp-hybrid-shard",
             "torch.distributed.fsdp.fully_sharded_data_parallel:FullyShardedDataParallel.__init__",
             before="trainguard_accelerate.guards.hybrid:before_wrap",
+            after="trainguard_accelerate.guards.hybrid:after_wrap",
             rules=("fsdp-hybrid-shard",),
         ),
         Guard(
             "accelerator-agreement",
-            "accelerate.accelerator:Accelerator.__init__",
-            after="trainguard_accelerate.guards.agreement:after_accelerator",
+            "accelerate.accelerator:Accelerator.prepare",
+            before="trainguard_accelerate.guards.agreement:before_prepare",
             rules=("ranks-differ",),
         ),
         Guard(
             "trainer-agreement",
-            "transformers.trainer:Trainer.__init__",
-            after="trainguard_accelerate.guards.agreement:after_trainer",
+            "transformers.trainer_callback:CallbackHandler.on_train_begin",
+            before="trainguard_accelerate.guards.agreement:before_training",
             rules=("ranks-differ",),
         ),
         Guard(

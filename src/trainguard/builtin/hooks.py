@@ -67,15 +67,14 @@ def trainguard_read_launcher(command: Command, launch: Launch) -> bool | None:
 
 @hookimpl
 def trainguard_guards() -> list[Guard]:
-    c10d, exchange = "torch.distributed.distributed_c10d", "trainguard.runtime.ranks.exchange"
+    agreement = "trainguard.runtime.ranks.agreement"
     return [
         Guard(
             "join-ranks",
-            f"{c10d}:init_process_group",
-            before=f"{exchange}:before_init",
-            after=f"{exchange}:after_init",
+            "torch.distributed.distributed_c10d:init_process_group",
+            before=f"{agreement}:before_init",
+            after=f"{agreement}:after_init",
         ),
-        Guard("leave-ranks", f"{c10d}:destroy_process_group", before=f"{exchange}:before_destroy"),
         Guard(
             "extension-lock",
             "torch.utils.file_baton:FileBaton.wait",

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from trainguard._boot import hidden_from_warnings
 from trainguard.hookspecs import Guard
 from trainguard.util.internal_errors import report_failure
 
@@ -16,19 +18,33 @@ class LaunchStopped(RuntimeError):
     """trainguard ended the launch on purpose. The message says why."""
 
 
+@contextlib.contextmanager
+def contained(activity: str) -> Iterator[None]:
+    """Turn an exception into the line "trainguard: skipped `activity`", and let the job go on.
+
+    Handlers are already contained. Use this in code that a guard leaves to run later.
+    """
+    try:
+        yield
+    except LaunchStopped:
+        raise
+    except Exception as failure:
+        report_failure(activity, failure)
+
+
 class Call:
-    """Arguments go by the names in the target's signature, `self` included."""
+    """One call of a guarded function. Arguments have the names in its signature, `self` too."""
 
     def __init__(self, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]):
-        # The function without this guard.
+        # This is the function without this guard.
         self.target = target
         self.args = list(args)
         self.kwargs = dict(kwargs)
-        # `after` may replace it.
+        # The `after` handler may replace the result.
         self.result: Any = None
-        # What the target raised, for `failed`.
+        # The `failed` handler finds here what the target raised.
         self.exception: BaseException | None = None
-        # Carries anything from `before` to the later handlers.
+        # The `before` handler may store anything here for the later handlers.
         self.state: Any = None
         self._answered = False
         self._refusal: BaseException | None = None
@@ -46,7 +62,7 @@ class Call:
         return None
 
     def get(self, name: str) -> Any:
-        """The argument, else its default, else None."""
+        """Return an argument. If it was not passed, return its default, or else None."""
         if (position := self._position(name)) is not None:
             return self.args[position]
         parameter = self._parameters.get(name)
@@ -54,17 +70,18 @@ class Call:
         return self.kwargs.get(name, parameter.default if parameter and has_default else None)
 
     def set(self, name: str, value: Any) -> None:
+        """Change an argument before the target is called."""
         if (position := self._position(name)) is not None:
             self.args[position] = value
         else:
             self.kwargs[name] = value
 
     def answer(self, result: Any) -> None:
-        """Return `result` to the caller. From `before`, the target is then not called."""
+        """Return `result` to the caller. If `before` does this, the target is not called."""
         self.result, self._answered = result, True
 
     def refuse(self, exception: BaseException) -> None:
-        """Raise `exception` in the caller. One that a handler merely raises counts as its bug."""
+        """Raise `exception` in the caller. An exception that a handler raises counts as a bug."""
         self._refusal = exception
 
     def _handle(self, guard: Guard, handler: str | Callable[[Call], None] | None) -> None:
@@ -83,6 +100,7 @@ class Call:
             raise self._refusal from None
 
 
+@hidden_from_warnings
 def run_guarded(
     guard: Guard, target: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
@@ -97,7 +115,7 @@ def run_guarded(
         try:
             call._handle(guard, guard.failed)
         finally:
-            call.exception = None  # a cycle through the traceback would keep tensors alive
+            call.exception = None  # A cycle through the traceback would keep tensors alive.
         if call._answered:
             return call.result
         raise

@@ -16,20 +16,20 @@ ATTACHED = "attached"
 
 
 def attached_guards() -> dict[str, str]:
-    """Each guard's name with "attached", or the reason why it is not. This takes seconds."""
+    """Map each guard's name to "attached", or to the reason why it is not. This takes seconds."""
     activation.activate()
     return {guard.name: _state(guard) for _, guard in session.current().registry.guards}
 
 
 def _state(guard: Guard) -> str:
-    if reason := activation.reason_to_stand_down(guard):
+    if reason := activation.reason_to_skip(guard):
         return f"stands down: {reason}"
     module = guard.target.partition(":")[0]
-    chatter = io.StringIO()
+    output = io.StringIO()
     try:
         with (
-            contextlib.redirect_stdout(chatter),
-            contextlib.redirect_stderr(chatter),
+            contextlib.redirect_stdout(output),
+            contextlib.redirect_stderr(output),
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")

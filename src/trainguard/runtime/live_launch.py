@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from trainguard.model.command import Command, Word
 from trainguard.model.files import Files
+from trainguard.model.holes import hole
 from trainguard.model.launch import UNKNOWN_GPU, Launch
-from trainguard.model.settings import Setting, Settings
+from trainguard.model.settings import Setting, Settings, Unknown
 from trainguard.model.topology import Topology
 from trainguard.model.versions import Versions
 from trainguard.reading.commands import read_command
@@ -17,21 +18,24 @@ from trainguard.runtime import rank_info, session
 
 
 def own_command(argv: Sequence[str]) -> Command:
-    """`argv`, with this process's environment and working directory."""
-    return Command(tuple(map(Word, argv)), Settings.of(os.environ), Files(os.getcwd()))
+    """Return `argv` as a command, with this process's environment and working directory."""
+    try:
+        folder = os.getcwd()
+    except OSError:
+        folder = hole("the deleted working directory")
+    return Command(tuple(map(Word, argv)), Settings.of(os.environ), Files(folder))
 
 
 def live_topology() -> Topology:
-    """From the process group, or else the launcher's variables. Nodes are taken to be alike."""
+    """Read the process group, or else the launcher's variables. Assume that nodes are alike."""
     topology = Topology()
-    dist = sys.modules.get("torch.distributed")
+    dist = rank_info.initialized_distributed()
     launched = rank_info.integer_variable("WORLD_SIZE")
-    in_group = dist and dist.is_available() and dist.is_initialized()
-    world = dist.get_world_size() if dist and in_group else launched
+    world = dist.get_world_size() if dist else launched
     if not world:
         return topology
     topology = topology._replace(world_size=Setting("world size", world, given=False))
-    # A group of another size than the launcher's is not the one that its variables describe.
+    # The launcher's variables do not describe a group that has another size.
     local = 1 if world == 1 else rank_info.ranks_on_node() if launched in (world, None) else None
     if not local or world % local:
         return topology
@@ -42,7 +46,7 @@ def live_topology() -> Topology:
 
 
 def live_launch(**sections: Settings) -> Launch:
-    """The job as this worker sees it. The GPU is unknown until the job has initialised CUDA."""
+    """Return the job as this worker sees it. The GPU is unknown until the job starts CUDA."""
     from trainguard.hardware import probe_gpu
 
     gpu = probe_gpu()

@@ -21,15 +21,16 @@ def enforce(
     repairs: Collection[Rule | str] = (),
     sole_witness: bool = False,
 ) -> list[Repair]:
-    """Apply the rules, say what they find, and return the repairs that the caller must now make.
+    """Apply the rules, report what they find, and return the repairs that the caller must now make.
 
     phase: apply only the rules that name this phase.
     only: apply only the rules with these ids.
-    repairs: the rules, or their ids, whose repairs this caller can make. Another rule's repairable
-        finding is left, in silence, to the guard that can.
-    sole_witness: no other process of the job will say this, so it is not left to the first rank.
+    repairs: the rules, or their ids, whose repairs this caller can make. If another rule
+        offers a repair, its finding is not reported here. It is left to the guard that can repair.
+    sole_witness: report the findings even if this is not the first rank, because no other
+        process of the job will find them.
 
-    Raises LaunchStopped where the mode calls for it.
+    Raises LaunchStopped if the mode requires that the job stops.
     """
     config = session.current().config
     rules = [
@@ -42,7 +43,7 @@ def enforce(
     announce = functools.partial(reporter.announce, launch=launch, sole_witness=sole_witness)
     repairable = {each if isinstance(each, str) else each.id for each in repairs}
     due: list[Repair] = []
-    stoppers: list[Finding] = []
+    fatal: list[Finding] = []
     reported: list[str] = []
     for finding in apply_rules(launch, rules)[0]:
         mode = config.mode_of(finding.rule)
@@ -53,17 +54,22 @@ def enforce(
                 due.append(finding.repair)
                 announce(finding, "repaired")
         elif _stops(finding, mode):
-            stoppers.append(finding)
+            fatal.append(finding)
             announce(finding, "stopped")
         else:
             reported.append(finding.rule)
             announce(finding, "reported")
     for rule_id in reported if launch.launcher else ():
         reporter.mark_printed(rule_id)
-    if stoppers:
-        # Every rank carries the cause, since a launcher shows only the first one to fail.
-        raise LaunchStopped(" ".join(f"{each.rule}: {each.message}" for each in stoppers))
+    if fatal:
+        # Every rank's exception gives the cause, since a launcher shows only the first failure.
+        raise LaunchStopped(" ".join(f"{each.rule}: {each.message}" for each in fatal))
     return due
+
+
+def may_repair(rule: Rule | str) -> bool:
+    """Return whether the user's configuration lets a guard make this rule's repairs."""
+    return session.current().config.mode_of(rule if isinstance(rule, str) else rule.id) == "repair"
 
 
 def _stops(finding: Finding, mode: str) -> bool:

@@ -37,7 +37,7 @@ class Session:
         self.sink: Sink | None = None
         self.sent_to_sink: set[str] = set()
         self.plugin_states: dict[Callable[[], Any], Any] = {}
-        self.printed_by_parent = os.environ.get(PRINTED_VARIABLE)
+        self.environment_at_start = dict(os.environ)
 
     @functools.cached_property
     def config(self) -> UserConfig:
@@ -58,7 +58,7 @@ def current() -> Session:
 def reset() -> None:
     """Forget the session, including what it has printed."""
     os.environ.pop(PRINTED_VARIABLE, None)
-    if inherited := current().printed_by_parent:
+    if inherited := current().environment_at_start.get(PRINTED_VARIABLE):
         os.environ[PRINTED_VARIABLE] = inherited
     current.cache_clear()
 

@@ -6,7 +6,7 @@ import time
 import torch
 import torch.distributed as dist
 
-from trainguard.live import agreed_nodes, must_agree, unanimous
+from trainguard.live import must_agree, unanimous
 from trainguard.runtime.ranks import exchange
 
 
@@ -29,12 +29,40 @@ def compare(groups=1):
 def accelerate_job():
     import accelerate
 
-    from examples.faults.pretend_gpus import pretend_gpus
-
-    pretend_gpus(3)
-    accelerator = accelerate.Accelerator(gradient_accumulation_steps=int(os.environ["STEPS"]))
+    steps = int(os.environ["STEPS"])
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=steps)
+    accelerator.prepare(torch.nn.Linear(2, 2))
     accelerator.wait_for_everyone()
     accelerator.end_training()
+    return "done"
+
+
+def trainer_job(folder):
+    from transformers import Trainer, TrainingArguments
+
+    class Model(torch.nn.Linear):
+        def forward(self, rows):
+            return {"loss": super().forward(rows).sum()}
+
+    rate = 0.1 * (int(os.environ["RANK"]) + 1)
+    arguments = TrainingArguments(
+        folder, use_cpu=True, max_steps=1, learning_rate=rate, save_strategy="no", disable_tqdm=True
+    )
+    Trainer(Model(2, 2), arguments, train_dataset=[{"rows": torch.ones(2)}] * 16).train()
+    dist.barrier()
+    dist.destroy_process_group()
+    return "done"
+
+
+def compare_two_groups_in_one_store():
+    for group in range(2):
+        dist.init_process_group("gloo")
+        must_agree("config", {"micro_batch": 8 if group and dist.get_rank() == 2 else 4})
+        dist.barrier()
+        # gloo itself would connect to the addresses of the first group.
+        dist.distributed_c10d._get_default_store().delete_key(f"cpu//0/{dist.get_rank()}")
+        dist.barrier()
+        dist.destroy_process_group()
     return "done"
 
 
@@ -44,47 +72,12 @@ def start_and_end():
     return "done"
 
 
-def over_a_file(path):
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=size)
-    nodes = agreed_nodes("test")
-    dist.barrier()
-    dist.destroy_process_group()
-    return nodes
-
-
 def vote(votes):
     """Each rank says y or n, or with "-" never asks."""
     dist.init_process_group("gloo")
     own = votes[dist.get_rank()]
-    exchange.VOTE_SECONDS = 0.5 if "-" in votes else 60
+    exchange.LONG_WAIT_SECONDS = 0.5 if "-" in votes else 60
     outcome = None if own == "-" else unanimous("test", own == "y")
     dist.barrier()
     dist.destroy_process_group()
     return outcome
-
-
-def over_a_store_in_python(path):
-    """The keys of trainguard's that the store is asked for."""
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    inner, keys = dist.FileStore(path, size), []
-
-    class Store(dist.Store):
-        def set(self, key, value):
-            inner.set(key, value)
-
-        def get(self, key):
-            return inner.get(key)
-
-        def add(self, key, amount):
-            keys.append(key)
-            return inner.add(key, amount)
-
-        def wait(self, keys, timeout=None):
-            inner.wait(keys)
-
-    store = Store()
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    dist.barrier()
-    dist.destroy_process_group()
-    return [key for key in keys if "/tg" in key]

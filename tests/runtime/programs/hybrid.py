@@ -13,6 +13,8 @@ from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 from torch.distributed.fsdp import ShardingStrategy, StateDictType, _init_utils
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
+from trainguard.runtime.ranks import exchange
+
 STEPS = 4
 
 
@@ -49,6 +51,7 @@ def wrapped(model, strategy, own):
         auto_wrap_policy=policy,
         device_id=torch.device("cpu"),
         device_mesh=own.get("mesh"),
+        sync_module_states="SYNC" in os.environ,
     )
 
 
@@ -65,6 +68,11 @@ def resumed(model, folder, strategy):
 
 
 def train(strategy="HYBRID_SHARD", folder=None, own=None, patience=120):
+    # A test machine under load must not count as a rank that is late.
+    exchange.SHORT_WAIT_SECONDS = float(os.environ.get("SHORT_WAIT", exchange.SHORT_WAIT_SECONDS))
+    exchange.REGISTRATION_SECONDS = float(os.environ.get("REGISTRATION", 60))
+    # torch refuses sync_module_states on a CPU.
+    _init_utils._check_module_states_for_sync_module_states = lambda states: None
     dist.init_process_group("gloo", timeout=timedelta(seconds=patience))
     dist.distributed_c10d.default_pg_timeout = timedelta(seconds=patience)
     rank, world = dist.get_rank(), dist.get_world_size()
@@ -76,7 +84,7 @@ def train(strategy="HYBRID_SHARD", folder=None, own=None, patience=120):
         passed = (
             {"mesh": mesh} if own == "mesh" else {"groups": (mesh.get_group(1), mesh.get_group(0))}
         )
-    model = wrapped(fresh_model(), strategy, passed)
+    model = wrapped(fresh_model(int(os.environ.get("SEED", 0))), strategy, passed)
     losses = steps(model, rank, world)
     if folder:
         model = resumed(model, folder, strategy)
@@ -99,7 +107,19 @@ def train(strategy="HYBRID_SHARD", folder=None, own=None, patience=120):
     return result
 
 
-def train_on_a_mended_torch():
+def backward_on_rank_0_only():
+    exchange.LONG_WAIT_SECONDS = 0.1
+    dist.init_process_group("gloo")
+    dist.barrier()
+    model = wrapped(fresh_model(), "HYBRID_SHARD", {})
+    if dist.get_rank() == 0:
+        steps(model)
+    dist.barrier()
+    dist.destroy_process_group()
+    return "done"
+
+
+def train_on_a_fixed_torch():
     """As if a release, or the site's own patch, sized the groups by the launcher's ranks."""
 
     def build_groups(state, process_group, device_mesh):
@@ -115,7 +135,7 @@ def train_on_a_mended_torch():
 
 
 def crash_on_first_attempt(marker):
-    """Every rank posts its facts, with a count that would call for no repair, and then one dies."""
+    """Every rank registers, and then one dies."""
     if not os.path.exists(marker):
         torch.cpu.device_count = lambda: 2
         dist.init_process_group("gloo")

@@ -1,4 +1,8 @@
-"""Offers the settings that must be equal on all ranks for comparison."""
+"""Compares the settings of ranks that train one model together.
+
+Nothing is compared when an Accelerator or a Trainer is merely built. A rank may build one of its
+own to log, to evaluate or to generate, with other settings on purpose.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import enum
 from collections.abc import Iterable
 from typing import Any
 
-from trainguard.live import Call, must_agree, retire
+from trainguard.live import Call, must_agree
 
 _ACCELERATOR = ("distributed_type", "mixed_precision", "gradient_accumulation_steps")
 _FSDP = (
@@ -35,9 +39,13 @@ _TRAINER = (
 )
 
 
-def after_accelerator(call: Call) -> None:
-    # Only the first one is compared: some ranks may go on to build more of their own.
-    retire("accelerator-agreement")
+def before_prepare(call: Call) -> None:
+    """A model with trainable parameters is about to be replicated or sharded over all ranks."""
+    from torch.nn import Module
+
+    models = [each for each in call.args[1:] if isinstance(each, Module)]
+    if not any(weights.requires_grad for model in models for weights in model.parameters()):
+        return
     accelerator = call.get("self")
     state = accelerator.state
     must_agree(
@@ -50,9 +58,8 @@ def after_accelerator(call: Call) -> None:
     )
 
 
-def after_trainer(call: Call) -> None:
-    retire("trainer-agreement")
-    must_agree("trainer", _values(call.get("self").args, _TRAINER))
+def before_training(call: Call) -> None:
+    must_agree("trainer", _values(call.get("args"), _TRAINER))
 
 
 def _values(holder: Any, names: Iterable[str]) -> dict[str, Any]:
@@ -63,7 +70,7 @@ def _values(holder: Any, names: Iterable[str]) -> dict[str, Any]:
 def _comparable(value: Any) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
-    # A set's order, and a class's address, differ from process to process.
+    # The order of a set and the address of a class differ from process to process.
     if isinstance(value, set | frozenset | list | tuple):
         return sorted(getattr(each, "__name__", str(each)) for each in value)
     return value

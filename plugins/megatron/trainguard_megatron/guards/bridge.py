@@ -1,4 +1,4 @@
-"""Bridge's GPU gate. The guards react to what it does, so fixed releases are not changed."""
+"""Guards Bridge's test of the GPU. They react to its result, so a fixed release is not changed."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from trainguard.api import Launch, Setting
 from trainguard.hardware import gpu_from_properties
-from trainguard.live import Call, enforce
+from trainguard.live import Call, enforce, plugin_state
 from trainguard_megatron.guards import dispatch, objects
 from trainguard_megatron.phases import BRIDGE_TESTED_GPU
 from trainguard_megatron.rules.bridge import gpu_name, pointer
@@ -38,7 +38,7 @@ class _HeldLog(logging.Filter):
 
 
 def _properties() -> Any:
-    """Bridge has just made this very call, so it starts nothing."""
+    """Bridge has just made the same call, so this does not start CUDA."""
     return sys.modules["torch"].cuda.get_device_properties(0)
 
 
@@ -74,9 +74,9 @@ def after_apply(call: Call) -> None:
         if applied and not config.moe_shared_expert_overlap and not call.state.records:
             return
         launch = _refusal(config, "apply", backend)
-        dispatch.add_job(launch)
+        dispatch.add_job(launch, gpu_name)
         repairs = enforce(launch, phase=BRIDGE_TESTED_GPU, repairs=[gpu_name])
-        dispatch.refused_here = backend == "deepep" and not repairs
+        plugin_state(dispatch.SwitchState).refused_here = backend == "deepep" and not repairs
         for repair in repairs:
             if not dispatch.is_flex(config):
                 dispatch.remember_switch(config, _properties())
@@ -89,7 +89,7 @@ def after_apply(call: Call) -> None:
 def before_validate(call: Call) -> None:
     config = call.get("model_config")
     if dispatch.is_flex(config) and dispatch.was_switched(config):
-        dispatch.settle(config, objects.from_fields(vars(config)))
+        dispatch.repair_if_unfit(config, objects.from_fields(vars(config)))
         call.answer(None)
 
 

@@ -81,7 +81,7 @@ def before_config(call: Call) -> None:
     launch = _of_config(config)
     has_job = launch.gpu.known and dispatch.in_process_group()
     if dispatch.is_flex(config) and (has_job or dispatch.was_switched(config)):
-        dispatch.settle(config, _with_user_spelling(launch))
+        dispatch.repair_if_unfit(config, _with_user_spelling(launch))
         launch = _of_config(config)
     enforce(launch)
 
@@ -104,7 +104,7 @@ def before_groups(call: Call) -> None:
     must_agree("megatron", alike)
     enforce(launch)
     if dispatch.is_flex(job.source):
-        dispatch.settle(job.source, launch)
+        dispatch.repair_if_unfit(job.source, launch)
 
 
 def groups_failed(call: Call) -> None:
@@ -113,7 +113,7 @@ def groups_failed(call: Call) -> None:
 
 
 def before_moe_layer(call: Call) -> None:
-    """The last point at which the dispatcher can change, and the first with the real groups."""
+    """This is the last chance to change the dispatcher, and the first to see the real groups."""
     dispatch.vote_against_switch()
     config = call.get("config")
     # Releases before 0.15 hand their groups over in other ways.
@@ -127,7 +127,7 @@ def before_moe_layer(call: Call) -> None:
         "expert_tensor_parallel_size": len(ranks) // groups.ep.size(),
     }
     launch = _with_user_spelling(objects.from_fields(vars(config) | real))
-    dispatch.settle(config, launch, tuple(ranks))
+    dispatch.repair_if_unfit(config, launch, tuple(ranks))
 
 
 def _with_user_spelling(launch: Launch) -> Launch:

@@ -22,7 +22,8 @@ SWITCH = {
 _UPGRADE = "Upgrade to Megatron-Bridge 0.4.0 or later."
 
 
-def _is_mistaken(launch: Launch) -> bool:
+def is_wrongly_refused(launch: Launch) -> bool:
+    """Return whether Bridge means to support DeepEP on this GPU."""
     deepep = launch[GATE].backend == "deepep"
     return deepep and launch.gpu.value.name.startswith(("NVIDIA B200", "NVIDIA B300"))
 
@@ -33,7 +34,7 @@ def _obstacles(launch: Launch) -> list[str]:
     if not job.can_import_deepep:
         return ["Megatron-Core cannot import DeepEP"]
     if not job.all_ranks_guarded:
-        return ["some rank lacks trainguard"]
+        return ["not every rank can take part in a repair"]
     if not launch[GATE].all_ranks_switched:
         return ["some rank has not switched, perhaps because it lacks DeepEP or has another GPU"]
     reasons = [limit.reason for limit in broken_limits(args, "deepep")[0]]
@@ -62,7 +63,7 @@ def gpu_name(launch: Launch) -> Iterator[Finding]:
     can import it and the job is within all its limits. If later settings break a limit, the switch
     is undone.
     """
-    if not _is_mistaken(launch):
+    if not is_wrongly_refused(launch):
         return
     gpu, stage = launch.gpu.value, launch[GATE].stage
     refusal = f"Megatron-Bridge refuses DeepEP on the {gpu} only because of its name"
@@ -100,7 +101,7 @@ def gpu_refused(launch: Launch) -> Iterator[Finding]:
     """
     gate, gpu = launch[GATE], launch.gpu.value
     backend, stage = gate.backend, gate.stage
-    if stage == "switched" or _is_mistaken(launch):
+    if stage == "switched" or is_wrongly_refused(launch):
         return
     refusal = f"Megatron-Bridge does not support {LIBRARIES[backend]} on the {gpu}"
     fix = pointer(gpu, backend) or "Set moe_token_dispatcher_type='alltoall'."

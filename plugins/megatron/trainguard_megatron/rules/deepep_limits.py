@@ -1,7 +1,7 @@
 """What DeepEP and HybridEP can run. Megatron checks none of it.
 
-Read from DeepEP 1.2.1 and 2.1.0 (`csrc/kernels`, `deep_ep/buffer.py`) and its hybrid-ep branch
-(`csrc/hybrid_ep/config.cuh`, `deep_ep/hybrid_ep_buffer.py`).
+These limits come from DeepEP 1.2.1 and 2.1.0 (`csrc/kernels`, `deep_ep/buffer.py`) and its
+hybrid-ep branch (`csrc/hybrid_ep/config.cuh`, `deep_ep/hybrid_ep_buffer.py`).
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from trainguard.api import NotKnown, either
+from trainguard.api import NotKnown, Unknown, either
 from trainguard.topology import Layout, Topology
 from trainguard_megatron import sizes
 from trainguard_megatron.args import Args
@@ -30,7 +30,7 @@ class Limit(NamedTuple):
 
 
 def broken_limits(args: Args, backend: str) -> tuple[list[Limit], NotKnown | None]:
-    """The limits that are known to be broken, and why there may be more."""
+    """Return the limits that the job is known to break, and why it may break more."""
     broken: list[Limit] = []
     unknown = None
     for check in _CHECKS[backend]:
@@ -42,7 +42,7 @@ def broken_limits(args: Args, backend: str) -> tuple[list[Limit], NotKnown | Non
 
 
 def _cuts_block(topology: Topology, block: int) -> bool:
-    """Whether some aligned run of `block` ranks is spread over hosts."""
+    """Return whether the ranks, cut into blocks of this size, give a block that spans hosts."""
     if topology.listed_nodes:
         host = {rank: i for i, node in enumerate(topology.listed_nodes) for rank in node.ranks}
         layout = Layout.fit(len(host), block=block, others=None)
@@ -145,6 +145,8 @@ def _hybridep_domain(args: Args, backend: str) -> Iterator[Limit]:
     group, gpu = sizes.dispatch_group_size(args), args.launch.gpu.value
     on_host = _ranks_on_host(args.launch.topology)
     reach = on_host * (gpu.rack_hosts or 1)
+    if group > on_host and (gpu.link is None or gpu.family in (None, "GH200")):
+        raise NotKnown(Unknown(f"it is not known whether NVLink joins hosts that have the {gpu}"))
     variable = args.launch.env.setting(DOMAIN)
     if variable.value:
         domain = variable.convert(int).value

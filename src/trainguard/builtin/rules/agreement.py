@@ -1,4 +1,4 @@
-"""What must be the same on every rank."""
+"""Reports the ranks whose versions, variables or settings differ from those of the others."""
 
 from collections.abc import Iterator
 
@@ -6,18 +6,19 @@ from trainguard.engine.rule import rule
 from trainguard.model.findings import Finding, warning
 from trainguard.model.launch import Launch
 from trainguard.topology.outliers import Difference, Variant, differences, name_ranks
+from trainguard.util.wording import listed
 
 _MOST_FACTS = 6
 
 
 @rule("ranks-differ", "warning", needs="ranks")
 def ranks_differ(launch: Launch) -> Iterator[Finding]:
-    """Some ranks have another version, GPU, setting or NCCL variable than the rest.
+    """Some ranks have a different version, setting or NCCL variable from the others.
 
-    One odd node can hang a whole job, or weight its gradients wrongly, and the timeout names
-    nobody. Ranks of different torchrun roles are not compared, nor is what rightly differs between
-    hosts, such as interface names and paths. A running job is never stopped for this in the
-    default mode.
+    One such node can make the whole job hang or give its gradients the wrong weight, and the
+    timeout does not say which node it was. Ranks with different roles, such as trainer and rollout
+    ranks, are not compared. Neither are interface names and paths, which may differ between hosts.
+    This warning never stops a job.
     """
     # "variants" holds a list of Variant, and "hosts" maps ranks to host names.
     section = launch.sections["ranks"]
@@ -32,10 +33,11 @@ def ranks_differ(launch: Launch) -> Iterator[Finding]:
         who = name_ranks(ranks, section.value("hosts", {}).get)
         clauses = [_clause(difference) for difference in found[:_MOST_FACTS]]
         if len(found) > _MOST_FACTS:
-            clauses.append(f"{len(found) - _MOST_FACTS} more differ")
-        facts = ", ".join(difference.fact for difference in found[:_MOST_FACTS])
-        fix = f"make {facts} the same on every rank"
-        yield warning(f"{who}: {'. '.join(clauses)}", fix)._replace(ranks=ranks)
+            clauses.append(f"{len(found) - _MOST_FACTS} more values differ")
+        facts = listed(difference.fact for difference in found[:_MOST_FACTS])
+        fix = f"Make {facts} the same on every rank."
+        message = f"{who}: {'. '.join(clauses)}. The job may hang or compute wrong results."
+        yield warning(message, fix)._replace(ranks=ranks)
 
 
 def _clause(difference: Difference) -> str:

@@ -17,7 +17,8 @@ from trainguard.doctor.probes import network
 from trainguard.doctor.protocol.clock import Background
 from trainguard.doctor.protocol.store import Seat
 from trainguard.doctor.protocol.worker import cause
-from trainguard.runtime.rank_info import node_marks, node_name, rank_facts
+from trainguard.runtime import rank_info
+from trainguard.runtime.rank_info import node_marks, node_name
 
 if TYPE_CHECKING:
     from trainguard.doctor.protocol.process_groups import Fabric
@@ -51,7 +52,13 @@ def survey(job: Job, fabric: Fabric, seconds: float) -> dict[str, str]:
         )
     except (RuntimeError, OSError) as failure:
         found["gloo failure"] = cause(failure)
-    facts = {"trainguard": __version__, "WORLD_SIZE": str(job.world_size), **rank_facts()}
+    facts = {
+        "trainguard": __version__,
+        "WORLD_SIZE": str(job.world_size),
+        **{name: os.environ.get(name, rank_info.UNSET) for name in rank_info.SHARED_VARIABLES},
+        rank_info.ROLE: rank_info.launcher_role(),
+        **rank_info.software_versions(imported_only=False),
+    }
     if "gpu failure" not in found:
         facts["GPU"] = found.pop("GPU", NO_GPU)
     if torch.version.cuda or torch.version.hip:

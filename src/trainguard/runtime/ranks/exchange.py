@@ -1,208 +1,228 @@
-"""What ranks tell each other, through the job's own store and never through a collective."""
+"""How the ranks of one process group compare facts and reach a common decision.
+
+Ranks use the job's own store. They never use a collective, because a rank without trainguard
+would answer it with the job's next collective. Everything runs in the caller's thread.
+"""
 
 from __future__ import annotations
 
-import atexit
 import collections
 import contextlib
-import os
-import re
+import functools
 import sys
 import time
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from trainguard import __version__
-from trainguard.model.topology import Node
 from trainguard.runtime import rank_info, session
-from trainguard.runtime.calls import Call
-from trainguard.runtime.ranks.comparison import Tally
-from trainguard.runtime.ranks.membership import Roster, Seat, innermost
+from trainguard.runtime.ranks.store import JobStore, StoreGone
 from trainguard.topology.outliers import Variant
 
-# How long after its own init_process_group a rank waits for the others to post. NCCL's returns
-# without the other ranks, which may then be late rather than unguarded.
-PATIENCE_SECONDS = 15.0
-LAZY_PATIENCE_SECONDS = 180.0
-# The share of that for a rank that sees nothing wrong itself, and so is likely in a healthy job.
-_HASTE = 0.2
-# How long a rank that votes waits for the others to reach the same point.
-VOTE_SECONDS = 90.0
-# If rank 0 ends the group at once, its store stays this long for ranks that are about to post.
-_LINGER_SECONDS = 1.0
-_SECRET = re.compile(r"(^|[._-])(token|secret|password|key|credentials?)$", re.IGNORECASE)
+# The total time that a rank may wait in one process group while no fault is known.
+SHORT_WAIT_SECONDS = 1.8
+# How long a rank that knows of a fault waits for the others to reach the same point.
+LONG_WAIT_SECONDS = 180.0
+# A rank that has not registered this long after it joined the group does not run trainguard.
+REGISTRATION_SECONDS = 15.0
+_EXPLAIN_AFTER_SECONDS = 2.0
+_POLL_SECONDS = 0.02
 
-_groups_by_size: collections.Counter[int] = collections.Counter()
+# Every rank posts a digest of its configuration under this topic. That registers it.
+_REGISTERED = "registered"
+
+
+class _Wait(NamedTuple):
+    topic: str
+    # The most seconds to wait, which applies only while `fault_is_known` returns True.
+    limit: float
+    fault_is_known: Callable[[], bool]
 
 
 class Exchange:
-    """This rank's part in one default process group."""
+    """This rank's part in one default process group. Its methods may raise `StoreGone`."""
 
-    def __init__(self, facts: dict[str, str], *, hosted: bool, all_arrived: bool) -> None:
-        import torch.distributed as dist
+    def __init__(self, *, all_joined: bool) -> None:
+        """`all_joined` says that init_process_group returns only once all ranks have called it."""
+        self.store = JobStore()
+        self._all_joined = all_joined
+        self._joined_at = time.monotonic()
+        self._short_wait_left = SHORT_WAIT_SECONDS
+        self._comparisons: collections.Counter[str] = collections.Counter()
+        self._outcomes: dict[str, Any] = {}
+        self._register()
 
-        rank, size = dist.get_rank(), dist.get_world_size()
-        _groups_by_size[size] += 1
-        self.process = os.getpid()
-        self._facts, self._hosted, self._all_arrived = facts, hosted, all_arrived
-        self._joined = time.monotonic()
-        self._topics: collections.Counter[str] = collections.Counter()
-        self._tallies: list[Tally] = []
-        seat = Seat(_toggles_digest(), rank_info.visible_devices(), rank_info.node_marks(rank))
-        store = dist.distributed_c10d._get_default_store()
-        self.roster = Roster(store, f"tg{size}.{_groups_by_size[size]}", rank, size, seat)
-        self._tally("n", facts, seals=True)
+    def _register(self) -> bool:
+        """Register in the newest generation of keys. Return False if that was already done."""
+        if not self.store.enter_newest_generation():
+            return False
+        rank = self.store.rank
+        self.store.append("ranks", [rank, rank_info.visible_devices(), rank_info.node_marks(rank)])
+        self.store.post(_REGISTERED, _config_digest())
+        return True
 
-    def _tally(self, topic: str, facts: dict[str, str], *, seals: bool = False) -> None:
-        tally = Tally(self.roster, topic, facts, _report, hosted=self._hosted, seals=seals)
-        self._tallies.append(tally)
+    def _rank_records(self) -> list[Any]:
+        """Return each rank's number, count of visible devices and node marks."""
+        return sorted(self.store.read_list("ranks"))
+
+    def claim(self, name: str) -> bool | None:
+        """Return whether this rank is the first to ask for `name`, or None if the store is gone."""
+        with contextlib.suppress(StoreGone):
+            return self.store.claim(name)
+        return None
 
     def compare(self, topic: str, facts: dict[str, str]) -> None:
-        self._topics[topic] += 1
-        # The key travels with every rank's operation, so it is kept short.
-        self._tally(f"{zlib.crc32(topic.encode()) % 2**16:x}.{self._topics[topic]}", facts)
+        """Post facts without waiting. The rank that posts last reports any difference."""
+        self._comparisons[topic] += 1
+        topic = f"compare/{topic}/{self._comparisons[topic]}"
+        if self.store.post(topic, facts) and len(values := self.store.values(topic)) > 1:
+            variants = [Variant(each, self.store.ranks_that_posted(topic, each)) for each in values]
+            hosts = {rank: marks[-1] for rank, _, marks in self._rank_records()}
+            _report_differences(variants, hosts)
 
-    def nodes(self, topic: str, *, in_doubt: bool) -> tuple[Node, ...] | None:
-        patience = PATIENCE_SECONDS if self._others_arrived() else LAZY_PATIENCE_SECONDS
-        patience *= 1 if in_doubt else _HASTE
-        # A rank that is past its deadline still gives the leader a moment to seal.
-        deadline = max(self._joined + patience, time.monotonic() + 1.0)
+    def agree_on_nodes(self, topic: str, *, in_doubt: bool) -> Any:
+        """Return the ranks' nodes and their hosts, as `_group_by_node` gives them, or None."""
+        wait = _Wait(topic, LONG_WAIT_SECONDS, lambda: in_doubt)
+        return self._decide(
+            f"nodes/{topic}", _REGISTERED, lambda: _group_by_node(self._rank_records()), wait
+        )
+
+    def agree_on_values(
+        self, topic: str, value: object, shows_fault: Callable[[list[Any]], bool], patient: bool
+    ) -> tuple[list[Any], bool, int]:
+        """Return the distinct values, whether every rank posted in time, and how many posted."""
+        key = f"values/{topic}"
+        values = functools.partial(self.store.values, key)
+        limit = max(LONG_WAIT_SECONDS, self.store.timeout if patient else 0)
+        wait = _Wait(topic, limit, lambda: shows_fault(values()))
+        if agreed := self._decide(key, key, values, wait, lambda: self.store.post(key, value)):
+            return agreed, True, self.store.world_size
+        return values() or [value], False, self.store.count_posts(key)
+
+    def refuse(self, topic: str) -> Any:
+        """End the wait of the ranks in `agree_on_values`. Return the outcome that stands."""
+        key = f"values/{topic}"
+        if key not in self._outcomes:
+            self._outcomes[key] = self.store.decide(key, None)
+        return self._outcomes[key]
+
+    def _decide(
+        self,
+        key: str,
+        needed: str,
+        conclude: Callable[[], Any],
+        wait: _Wait,
+        post: Callable[[], object] = lambda: None,
+    ) -> Any:
+        """Return `conclude()` once all ranks have posted `needed`, or None if one gave up first.
+
+        One atomic key holds the outcome, so a rank that gives up and a rank that arrives a moment
+        later still get the same answer.
+        """
+        if key in self._outcomes:
+            return self._outcomes[key]
+        store, start, proposal = self.store, time.monotonic(), None
+        post()
         while True:
-            if self.roster.follow_epoch():
-                self._tally("n", self._facts, seals=True)
-            decided, nodes = self.roster.verdict(topic, give_up=time.monotonic() > deadline)
-            if decided:
-                return nodes
+            # Once a rank has acted on an outcome, the others count on it in this generation.
+            if not self._outcomes and self._register():
+                post()
+            if store.is_decided(key):
+                break
+            gives_up = not self._may_go_on(wait, time.monotonic() - start)
+            # One rank works out the answer for all, unless it is too slow.
+            if store.all_posted(needed) and (gives_up or store.claim(f"{key}/writer")):
+                proposal = conclude() if self._configs_match() else None
+                break
+            if gives_up:
+                break
+            self._pause(time.monotonic() - start)
+        self._short_wait_left -= time.monotonic() - start
+        self._outcomes[key] = store.decide(key, proposal)
+        return self._outcomes[key]
 
-    def _others_arrived(self) -> bool:
-        with contextlib.suppress(RuntimeError, AttributeError):  # not every backend counts
+    def _may_go_on(self, wait: _Wait, waited: float) -> bool:
+        if not _may_repair(wait.topic):
+            return False
+        if waited < self._short_wait_left:
+            return True
+        if not wait.fault_is_known() or not self._configs_match():
+            return False
+        limit = wait.limit
+        if not self.store.all_posted(_REGISTERED):
+            overdue = time.monotonic() - self._joined_at > REGISTRATION_SECONDS
+            limit = 0 if overdue and self._others_have_joined() else LONG_WAIT_SECONDS
+        if _EXPLAIN_AFTER_SECONDS < waited < limit:
+            from trainguard.runtime.reporter import print_once
+
+            print_once(
+                "trainguard: waiting for the other ranks to reach the same point, because the "
+                f"repair for {wait.topic.partition('/')[0]} needs all of them."
+            )
+        return waited < limit
+
+    def _pause(self, waited: float) -> None:
+        # The ranks of a large job poll less often, to keep the load on the store the same.
+        pause = _POLL_SECONDS * (1 + self.store.world_size // 32)
+        left = self._short_wait_left - waited
+        time.sleep(min(pause, left) if left > 0 else 5 * pause)
+
+    def _configs_match(self) -> bool:
+        return len(self.store.values(_REGISTERED)) == 1
+
+    def _others_have_joined(self) -> bool:
+        """An NCCL group is created without the other ranks. Its first collective needs them."""
+        with contextlib.suppress(RuntimeError, AttributeError):  # Not every backend counts them.
             world = sys.modules["torch.distributed"].group.WORLD
-            return self._all_arrived or bool(world._get_sequence_number_for_group() > 0)
+            return self._all_joined or bool(world._get_sequence_number_for_group() > 0)
         return False
-
-    def close(self) -> None:
-        for index, tally in enumerate(self._tallies):
-            tally.close(_LINGER_SECONDS if self._hosted and index == 0 else 0.0)
 
 
 def current() -> Exchange | None:
-    """None in a forked child, which must not use its parent's connection."""
+    """Return the exchange of the default process group, if it has one."""
     exchange = session.current().exchange
-    return exchange if exchange and exchange.process == os.getpid() else None
+    return exchange if exchange and exchange.store.is_current else None
 
 
-def before_init(call: Call) -> None:
-    if not sys.modules["torch.distributed"].is_initialized():
-        leave()
-    call.state = rank_info.rank_facts(imported_only=True)
+def _may_repair(topic: str) -> bool:
+    """A topic that starts with a rule's id has that rule's mode."""
+    config, rule_id = session.current().config, topic.partition("/")[0]
+    if config.mode_of(rule_id) == "repair":
+        return True
+    return "repair" in config.rule_modes.values() and rule_id not in session.current().registry.rules
 
 
-def after_init(call: Call) -> None:
-    backend = str(call.get("backend") or "").lower()
-    torch = sys.modules["torch"]
-    uses_gloo = "gloo" in backend or (not backend and not torch.distributed.is_nccl_available())
-    eager_gloo = uses_gloo and os.environ.get("TORCH_GLOO_LAZY_INIT", "0") == "0"
-    own_server = call.get("store") is None and not str(call.get("init_method")).startswith("file:")
-    join(
-        call.state,
-        hosted=own_server and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True",
-        all_arrived=eager_gloo or call.get("device_id") is not None,
-    )
-
-
-def before_destroy(call: Call) -> None:
-    if call.get("group") in (None, sys.modules["torch.distributed"].group.WORLD):
-        leave()
-
-
-def join(facts: dict[str, str] | None, *, hosted: bool = False, all_arrived: bool = False) -> None:
-    import torch.distributed as dist
-
-    if _has_peers() and current() is None and _has_own_store(dist):
-        # A rank 0 that has already left takes its store along, and leaves nobody to agree with.
-        with contextlib.suppress(dist.DistError):
-            facts = facts or rank_info.rank_facts(imported_only=True)
-            session.current().exchange = Exchange(facts, hosted=hosted, all_arrived=all_arrived)
-            # Registered last, so that it runs before a job's own handler ends the store.
-            atexit.unregister(leave)
-            atexit.register(leave)
-
-
-def leave() -> None:
-    try:
-        # It stays current while it closes, since the leader's last report claims its turn there.
-        if exchange := current():
-            with contextlib.suppress(sys.modules["torch.distributed"].DistError):
-                exchange.close()
-    finally:
-        session.current().exchange = None
-
-
-def agreed_nodes(topic: str, *, in_doubt: bool = True) -> tuple[Node, ...] | None:
-    """Every node's ranks, or None if some rank lacks trainguard or has other toggles.
-
-    All ranks that ask about a topic get the same answer, so a repair that needs every rank can
-    rest on it. It may wait for late ranks, and less long if this rank is not `in_doubt`. With no
-    other ranks to ask, the answer comes at once from the launcher's variables.
-    """
-    if exchange := current():
-        return exchange.nodes(topic, in_doubt=in_doubt)
-    if _has_peers():
-        return None
-    from trainguard.runtime.live_launch import live_topology
-
-    topology = live_topology()
-    if not (topology.nodes.known and topology.ranks_per_node.known):
-        return None
-    return topology._replace(visible_gpus=topology.visible_gpus.holding(0)).each_node()
-
-
-def unanimous(topic: str, consent: bool = True) -> bool:
-    """Whether every rank consents in time. All that ask get the same answer, now and later.
-
-    It is for a change that rests on what only each rank knows. A refusal never waits.
-    """
-    if (exchange := current()) is None:
-        return consent and not _has_peers()
-    consent = consent and exchange.nodes(topic, in_doubt=True) is not None
-    return exchange.roster.vote(topic, consent, time.monotonic() + VOTE_SECONDS)
-
-
-def must_agree(topic: str, settings: Mapping[str, Any]) -> None:
-    """Name the ranks whose settings differ from the others'. Every rank calls this alike.
-
-    It never waits. Without a process group it does nothing.
-    """
-    if (exchange := current()) and session.current().config.mode_of("ranks-differ") != "off":
-        facts = {key: str(value) for key, value in settings.items() if not _SECRET.search(key)}
-        exchange.compare(topic, {**facts, rank_info.ROLE: rank_info.role()})
-
-
-def _has_peers() -> bool:
-    dist = sys.modules.get("torch.distributed")
-    if not (dist and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-        return False
-    # Under the other backends the store is a placeholder, or the ranks are threads.
-    return dist.get_backend() not in ("fake", "mpi", "threaded", "xla")
-
-
-def _has_own_store(dist: Any) -> bool:
-    """A store that is written in Python need have only what torch itself asks of it."""
-    store = innermost(dist.distributed_c10d._get_default_store())
-    return type(store) in (dist.TCPStore, dist.FileStore, dist.HashStore)
-
-
-def _toggles_digest() -> str:
+def _config_digest() -> int:
+    """Ranks with another version or configuration would not make the same repairs."""
     config = session.current().config
     state = __version__, config.mode, sorted(config.disabled), sorted(config.rule_modes.items())
-    return format(zlib.crc32(repr(state).encode()) % 2**24, "x")
+    return zlib.crc32(repr(state).encode())
 
 
-def _report(variants: list[Variant], hosts: dict[int, str]) -> None:
+def _group_by_node(records: list[Any]) -> dict[str, list[Any]]:
+    """Group the ranks by the launcher's "nodes", and by "hosts".
+
+    Two launchers on one machine are two nodes but one host. A count that is not known becomes 0.
+    """
+
+    def grouped(marks: tuple[object, ...]) -> list[Any]:
+        groups: dict[object, tuple[list[int], list[int]]] = {}
+        for (rank, visible, _), mark in zip(records, marks, strict=True):
+            ranks, counts = groups.setdefault(mark, ([], []))
+            ranks.append(rank)
+            counts.append(visible or 0)
+        return list(groups.values())
+
+    kinds = list(zip(*(marks for _, _, marks in records), strict=True))
+    nodes = grouped(next(kind for kind in kinds if None not in kind))
+    return {"nodes": nodes, "hosts": min(nodes, grouped(kinds[-1]), key=len)}
+
+
+def _report_differences(variants: list[Variant], hosts: dict[int, str]) -> None:
     from trainguard.model.settings import Settings
     from trainguard.runtime.live_launch import live_launch
     from trainguard.runtime.policy import enforce
 
     section = Settings.of({"variants": variants, "hosts": hosts})
-    enforce(live_launch(ranks=section), only=["ranks-differ"])
+    enforce(live_launch(ranks=section), only=["ranks-differ"], sole_witness=True)
