@@ -15,14 +15,14 @@ SCENARIOS = "tests.megatron.scenarios"
 
 @contextlib.contextmanager
 def megatron(*stacks):
-    """Yields run(scenario, layout, mode, unguarded, **arguments), which returns a Job."""
+    """Yields run(scenario, layout, mode, unguarded, env, **arguments), which returns a Job."""
     command = [sys.executable, "-m", "tests.megatron.ranks"]
     env = environment(*stacks, TORCHDYNAMO_DISABLE=1)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=env, **pipes) as server:
 
-        def run(scenario, layout="1/1", mode="repair", unguarded=(), **arguments):
-            ranks = changed(ranks_of(layout), TRAINGUARD=mode)
+        def run(scenario, layout="1/1", mode="repair", unguarded=(), env=None, **arguments):
+            ranks = changed(ranks_of(layout), TRAINGUARD=mode, **env or {})
             ranks = changed(ranks, unguarded, TRAINGUARD="off")
             print(json.dumps([scenario, ranks, arguments]), file=server.stdin, flush=True)
             return Job(*json.loads(server.stdout.readline()))

@@ -6,9 +6,9 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-import types
 from unittest import mock
 
+from tests.support.fake_gpus import fake_gpus
 from tools.tables.megatron_core import allow_old_python
 
 allow_old_python()
@@ -22,16 +22,6 @@ from megatron.core.transformer.moe import fused_a2a, moe_utils, token_dispatcher
 
 SHAPE = {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "add_bias_linear": False}
 MOE = {**SHAPE, "num_moe_experts": 8, "moe_ffn_hidden_size": 16}
-
-
-def pretend(gpu, *, started=False):
-    name, major, minor = gpu
-    probe = types.SimpleNamespace(name=name, major=major, minor=minor)
-    torch.cuda.get_device_properties = lambda *_: probe
-    torch.cuda.get_device_capability = lambda *_: (major, minor)
-    if started:
-        torch.cuda.is_initialized = lambda: True
-    torch.cuda.current_device = lambda: "cpu"
 
 
 def bridge(module):
@@ -52,7 +42,7 @@ def dispatch_settings(config):
 
 def applied(gpu, backend="deepep", importable=True, **settings):
     gate = bridge("training.flex_dispatcher_backend")
-    pretend(gpu)
+    fake_gpus(model=gpu)
     fused_a2a.HAVE_DEEP_EP = importable
     config = TransformerConfig(**{**MOE, "moe_token_dispatcher_type": "alltoall", **settings})
     with mock.patch.object(torch.cuda, "is_available", return_value=True):
@@ -73,7 +63,7 @@ def apply(gpu, later=None, then="validate", **options):
 
 def validate(gpu, backend="deepep"):
     gate = bridge("training.flex_dispatcher_backend")
-    pretend(gpu)
+    fake_gpus(model=gpu)
     flex = {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": backend}
     gate.validate_flex_dispatcher_backend(TransformerConfig(**MOE, **flex))
     return "accepted"
@@ -115,7 +105,7 @@ def train(sizes, gpu=None, config_first=False, **settings):
     values = {**(MOE if "expert_model_parallel_size" in sizes else SHAPE), **sizes, **settings}
     config = TransformerConfig(**values) if config_first else None
     if gpu:
-        pretend(gpu, started=True)
+        fake_gpus(model=gpu, initialized=True)
     start(**sizes)
     model = build(config or TransformerConfig(**values))
     tokens, mask = torch.arange(8)[None], torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
@@ -138,8 +128,9 @@ def dispatcher_built(gpu, switched=False, lacking=None, **settings):
         config = applied(gpu, importable=int(os.environ["RANK"]) != lacking, **size, **settings)
     else:
         config = TransformerConfig(**MOE, **size, moe_token_dispatcher_type="flex", **settings)
-    pretend(gpu, started=True)
+    fake_gpus(model=gpu, initialized=True)
     token_dispatcher.fused_dispatch = token_dispatcher.set_deepep_num_sms = mock.Mock()
+    token_dispatcher.hybrid_ep_dispatch = mock.Mock()
     start(**size)
     return finish(type(build(config).decoder.layers[0].mlp.token_dispatcher).__name__)
 
@@ -159,12 +150,12 @@ def start_from_flags(argv, gpu, extra=()):
     from megatron.training import arguments
 
     sys.argv = ["pretrain_gpt.py", *argv, *(extra if os.environ["RANK"] == "1" else ())]
-    pretend(gpu)
+    fake_gpus(model=gpu)
     args = arguments.parse_args()
     arguments._print_args = lambda *_: None
     arguments.validate_args(args)
     early = arguments.core_transformer_config_from_args(args)  # from 0.18 it precedes the groups
-    pretend(gpu, started=True)
+    fake_gpus(model=gpu, initialized=True)
     start(expert_model_parallel_size=args.expert_model_parallel_size)
     print("building the model", file=sys.stderr, flush=True)
     build(early)
@@ -195,7 +186,7 @@ def validate_recipe(model, train, gpu=None):
     )
     provider = configs.GPTModelProvider(**{**SHAPE, "seq_length": 64, **model})
     if gpu:
-        pretend(gpu, started=True)
+        fake_gpus(model=gpu, initialized=True)
     configs.runtime_config_update(
         configs.ConfigContainer(
             model=provider,

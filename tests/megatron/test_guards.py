@@ -17,7 +17,7 @@ MOE_FLAGS = "--num-experts 4 --expert-model-parallel-size 2 --no-moe-grouped-gem
 
 
 def rules(job):
-    return [line.partition("[")[2].partition("]")[0] for line in job.said]
+    return [line.partition("[")[2].partition("]")[0] for line in job.said if "[" in line]
 
 
 def from_flags(run, flags, layout="2/8", gpu=H100, **options):
@@ -62,6 +62,27 @@ def test_deepep_is_judged_on_the_real_hosts(old, gpu, layout, dispatcher, says):
     assert [says in line and gpu[0] in line for line in job.said] == [True] * bool(says)
 
 
+HYBRID_EP = {"moe_flex_dispatcher_backend": "hybridep"}
+DOMAIN = {"NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN": 2}
+# verl gives every worker these values, whatever its host holds.
+VERL = {"GROUP_RANK": "", "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
+
+
+@pytest.mark.parametrize(
+    ("gpu", "layout", "env", "settings"),
+    [
+        (H100, "2/1", VERL, {}),
+        (H100, "2/1", VERL | DOMAIN, HYBRID_EP),
+        (H100, "1/1,1/1", {"PRETEND_HOST": "two-launchers"}, {}),
+        (("NVIDIA Graphics Device", 10, 0), "1/4,1/4", DOMAIN, HYBRID_EP),
+        (("NVIDIA GB200 NVL", 10, 0), "1/4,1/4", DOMAIN, HYBRID_EP),
+    ],
+)
+def test_the_dispatcher_stays_unless_a_limit_is_certainly_broken(old, gpu, layout, env, settings):
+    job = old("dispatcher_built", layout, env=env, gpu=gpu, **settings)
+    assert (job.results, job.said) == (["MoEFlexTokenDispatcher"] * 2, [])
+
+
 def test_hybridep_on_ampere_falls_back(either):
     job = either("dispatcher_built", "2/8", gpu=A100, moe_flex_dispatcher_backend="hybridep")
     assert job.results == ["MoEAlltoAllTokenDispatcher"] * 2
@@ -71,7 +92,7 @@ def test_hybridep_on_ampere_falls_back(either):
 def test_no_rank_falls_back_unless_all_can(old):
     job = old("dispatcher_built", "2/8", unguarded=[1], gpu=L40S)
     assert job.results == ["MoEFlexTokenDispatcher"] * 2
-    assert job.said[0].startswith("trainguard: error[megatron-flex-unfit]")
+    assert job.said[-1].startswith("trainguard: error[megatron-flex-unfit]")
 
 
 def test_report_only_prints_and_strict_stops(old):
