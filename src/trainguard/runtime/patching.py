@@ -82,7 +82,11 @@ class _GuardedFunction:
     def __getattribute__(self, name: str) -> Any:
         if name in ("__call__", "__get__", "__reduce_ex__"):
             return object.__getattribute__(self, name)
-        return getattr(_patch_of(self).function, name)
+        function = _patch_of(self).function
+        # `inspect.unwrap` can reach the original, as it can through any other wrapper.
+        return (
+            getattr(function, name, function) if name == "__wrapped__" else getattr(function, name)
+        )
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(_patch_of(self).function, name, value)
