@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Sequence
 
 from trainguard.model.command import Command, Word
 from trainguard.model.files import Files
 from trainguard.model.holes import hole
 from trainguard.model.launch import UNKNOWN_GPU, Launch
-from trainguard.model.settings import Setting, Settings, Unknown
+from trainguard.model.settings import Setting, Settings
 from trainguard.model.topology import Topology
 from trainguard.model.versions import Versions
 from trainguard.reading.commands import read_command

@@ -119,7 +119,7 @@ def launcher_role() -> str:
 
 
 def role_in_job() -> str:
-    """Return a text that differs between ranks with different tasks, such as trainer and rollout."""
+    """Return a text that tells ranks with different tasks apart, such as trainer and rollout."""
     engines = [name for name in _INFERENCE_ENGINES if name in sys.modules]
     variables = [os.environ.get(name) for name in _VARIABLES_OF_A_ROLE]
     return repr([launcher_role(), os.path.basename(script()), engines, variables])

@@ -41,7 +41,9 @@ def must_agree(topic: str, settings: Mapping[str, Any]) -> None:
         from trainguard.util.redaction import Secrets, is_secret_name
 
         hide = Secrets((), os.environ).hide
-        facts = {key: hide(str(value)) for key, value in settings.items() if not is_secret_name(key)}
+        facts = {
+            key: hide(str(value)) for key, value in settings.items() if not is_secret_name(key)
+        }
         with contextlib.suppress(StoreGone):
             exchange.compare(topic, {**facts, rank_info.ROLE: rank_info.role_in_job()})
 

@@ -190,7 +190,9 @@ def _may_repair(topic: str) -> bool:
     config, rule_id = session.current().config, topic.partition("/")[0]
     if config.mode_of(rule_id) == "repair":
         return True
-    return "repair" in config.rule_modes.values() and rule_id not in session.current().registry.rules
+    # Another topic may serve any rule.
+    some_rule_repairs = "repair" in config.rule_modes.values()
+    return some_rule_repairs and rule_id not in session.current().registry.rules
 
 
 def _config_digest() -> int:

@@ -51,7 +51,8 @@ class JobStore:
         self.world_size: int = self._dist.get_world_size()
         # A strong reference would keep rank 0's port open after destroy_process_group.
         self._group = weakref.ref(self._dist.group.WORLD)
-        self.timeout: float = self._dist.distributed_c10d._get_default_store().timeout.total_seconds()
+        store = self._dist.distributed_c10d._get_default_store()
+        self.timeout: float = store.timeout.total_seconds()
         self._process = os.getpid()
         self._failed = False
         self._generation_key = f"trainguard/{self.world_size}"
@@ -60,8 +61,8 @@ class JobStore:
     @property
     def is_current(self) -> bool:
         """This is false after the group is destroyed, and in a forked child."""
-        group = self._group()
-        return self._process == os.getpid() and group is not None and group is self._dist.group.WORLD
+        world = self._dist.group.WORLD
+        return self._process == os.getpid() and world is not None and world is self._group()
 
     def enter_newest_generation(self) -> bool:
         """Join the generation that the other ranks use. Return whether this rank has moved.
