@@ -32,8 +32,8 @@ from trainguard.doctor.findings import judge
 from trainguard.doctor.job import Job
 from trainguard.doctor.outcome import UNFINISHED
 from trainguard.doctor.probes.host_facts import survey
-from trainguard.doctor.protocol.process_groups import Fabric
-from trainguard.doctor.protocol.worker import Member
+from trainguard.doctor.protocol.process_groups import ProcessGroups
+from trainguard.doctor.protocol.worker import Worker
 from trainguard.runtime import session
 
 PER_NODE, ODD_RANK = 8, 5
@@ -55,18 +55,18 @@ def traffic():
 
 
 def own_survey():
-    return survey(Job(), Fabric(Job()), 60)
+    return survey(Job(), ProcessGroups(Job()), 60)
 
 
 def doctor_rank(path):
-    obey = Member.obey
+    carry_out = Worker.carry_out
 
-    def counting(member, order):
-        if order.task == "guards":  # the step after the merge
+    def counting(worker, step):
+        if step.task == "guards":  # the step after the merge
             path.write_text(json.dumps(traffic()))
-        return obey(member, order)
+        return carry_out(worker, step)
 
-    Member.obey = counting
+    Worker.carry_out = counting
     # Test traffic is not load, and hundreds of ranks on a few cores take minutes over it.
     steps._all_reduce = steps._pair_times = lambda *_: UNFINISHED
     os.dup2(os.open(path.with_name("report"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)

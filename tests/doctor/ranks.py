@@ -23,28 +23,28 @@ import torch  # noqa: F401
 from trainguard.cli.main import main
 from trainguard.doctor.probes import guard_status
 from trainguard.doctor.protocol.clock import poll
-from trainguard.doctor.protocol.worker import Member
+from trainguard.doctor.protocol.worker import Worker
 from trainguard.runtime import session
 
 
 def run_rank(arguments, faults):
     """A rank is `late`, or starts `after` a port opens.
 
-    `at` an order it gets `signal` or runs `command`.
+    `at` a step it gets `signal` or runs `command`.
     """
     guard_status.guard_states = lambda seconds: {"guard example": "attached"}
-    obey = Member.obey
+    carry_out = Worker.carry_out
 
-    def faulty(member, order):
-        if order.task == faults.get("at"):
+    def faulty(worker, step):
+        if step.task == faults.get("at"):
             del faults["at"]
             if "command" in faults:
                 subprocess.run(faults["command"], check=True)
             else:
                 os.kill(os.getpid(), getattr(signal, faults["signal"]))
-        return obey(member, order)
+        return carry_out(worker, step)
 
-    Member.obey = faulty
+    Worker.carry_out = faulty
     time.sleep(faults.get("late", 0))
     if port := faults.get("after"):
         poll(lambda: not socket.socket().connect_ex(("127.0.0.1", port)), time.monotonic() + 60)

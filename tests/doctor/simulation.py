@@ -1,7 +1,7 @@
-"""The doctor's own leader and members, for thousands of ranks in one process with no sockets.
+"""The doctor's own leader and workers, for thousands of ranks in one process with no sockets.
 
-Only torch is replaced. Each order is obeyed from the last rank to the first, so a child has always
-answered before its parent asks.
+Only torch is replaced. Each step is carried out from the last rank to the first, so a child
+has always answered before its parent asks.
 """
 
 from collections import Counter
@@ -11,9 +11,9 @@ from trainguard.doctor.outcome import Outcome
 from trainguard.doctor.probes import guard_status
 from trainguard.doctor.protocol.clock import Clock
 from trainguard.doctor.protocol.leader import Leader
-from trainguard.doctor.protocol.store import Board, Seat
-from trainguard.doctor.protocol.worker import Member
-from trainguard.doctor.steps import examine, look_up_hosts
+from trainguard.doctor.protocol.store import DoctorStore, RankLocation
+from trainguard.doctor.protocol.worker import Worker
+from trainguard.doctor.steps import look_up_hosts, run_tests
 
 
 class Cluster:
@@ -25,7 +25,7 @@ class Cluster:
     def connects(self, backend, one, other):
         return True
 
-    def sums_rightly(self, rank):
+    def sum_is_correct(self, rank):
         return True
 
     def bytes_per_second(self, ranks):
@@ -40,7 +40,7 @@ class Cluster:
 
     def run(self):
         size = self.nodes * self.per_node
-        self._members = [self._member(rank) for rank in range(size)]
+        self._members = [self._worker(rank) for rank in range(size)]
         outcome, shape = Outcome(size, 0, 120), [self.nodes, self.per_node]
         leader = Leader(
             self._members[0],
@@ -55,24 +55,24 @@ class Cluster:
             guard_status, "guard_states", lambda _: {"guard example": "attached"}
         ):
             leader.call(first=True)
-            examine(leader)
+            run_tests(leader)
         leader.claim_report()
         look_up_hosts(leader, [leader.run], ())
-        self._members[0].obey(leader.dismiss(0))
+        self._members[0].carry_out(leader.end_run(0))
         return outcome
 
-    def _member(self, rank):
+    def _worker(self, rank):
         host = f"node-{rank // self.per_node}"
-        return Member(rank, Seat(host, host), self.survey(rank), _Fabric(self, rank))
+        return Worker(rank, RankLocation(host, host), self.survey(rank), _ProcessGroups(self, rank))
 
-    def order_issued(self, number):
+    def step_issued(self, number):
         before = self.bytes.copy()
-        for member in reversed(self._members[1:]):
-            member.board.wait(f"order/{number}", 1)
-            order = member.board.order(number)
-            if order.task == "all-reduce":
+        for worker in reversed(self._members[1:]):
+            worker.store.wait(f"step/{number}", 1)
+            step = worker.store.step(number)
+            if step.task == "all-reduce":
                 self.survey_bytes = before
-            member.obey(order)
+            worker.carry_out(step)
 
 
 class _Store:
@@ -108,13 +108,13 @@ class _Store:
 
     def compare_set(self, key, expected, value):
         self.set(key, value)
-        self._cluster.order_issued(int(key.rpartition("/")[2]))
+        self._cluster.step_issued(int(key.rpartition("/")[2]))
         return self.get(key)
 
 
-class _Fabric:
+class _ProcessGroups:
     def __init__(self, cluster, rank):
-        self.board, self._cluster, self._rank = Board(_Store(cluster, rank)), cluster, rank
+        self.store, self._cluster, self._rank = DoctorStore(_Store(cluster, rank)), cluster, rank
 
     def open(self, name, index, size, backend, deadline):
         # A pair's name ends in its two ranks.
@@ -142,8 +142,8 @@ class _Group:
     def anyone(self, vote):
         return vote
 
-    def sums_rightly(self, size):
-        return self._cluster.sums_rightly(self._rank)
+    def sum_is_correct(self, size):
+        return self._cluster.sum_is_correct(self._rank)
 
     def time(self, size, repeats, seconds):
         return size / self._cluster.bytes_per_second(self._ends)

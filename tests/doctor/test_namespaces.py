@@ -60,8 +60,8 @@ def a_link_cut_between_two_hosts_names_both_ends():
         report = the_report(run_job(job_on(hosts)))
     assert named(report) == {"rank-unreachable": [1, 2]}
     assert message(report, "rank-unreachable") == (
-        "no gloo link works between rank 1 on node-1 (10.77.0.2 on eth0) "
-        "and rank 2 on node-2 (10.77.0.3 on eth0)"
+        "No gloo link works between rank 1 on node-1 (10.77.0.2 on eth0) "
+        "and rank 2 on node-2 (10.77.0.3 on eth0)."
     )
 
 
@@ -70,9 +70,9 @@ def a_host_that_never_reaches_the_master():
         cut(hosts[2], "10.77.0.1")
         results = run_job(job_on(hosts, timeout=20))
     assert named(the_report(results)) == {"rank-missing": [2]}
-    said = message(json.loads(results[2].stderr), "master-unreachable")
-    assert said.startswith("rank 2 on node-2 cannot reach the master at 10.77.0.1:")
-    assert said.endswith("from 10.77.0.3 on interface eth0: timed out")
+    text = message(json.loads(results[2].stderr), "master-unreachable")
+    assert "rank 2 on node-2 cannot reach the master at 10.77.0.1:" in text
+    assert text.endswith("from 10.77.0.3 on interface eth0: timed out.")
 
 
 def a_cable_pulled_during_the_run():

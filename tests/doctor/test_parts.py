@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 
 from trainguard.doctor.pairs import partner, round_count
 from trainguard.doctor.probes.network import nccl_selects
-from trainguard.doctor.protocol.merged_facts import MAX_VALUES, OTHERS, Summary
+from trainguard.doctor.protocol.merged_facts import MAX_VALUES, OTHERS, MergedFacts
 from trainguard.doctor.protocol.rank_sets import RankSet
 
 
 def merged(summaries):
     """Each passes over the wire first."""
-    total = Summary()
+    total = MergedFacts()
     for each in summaries:
-        total.merge(Summary.decode(each.encode()))
+        total.merge(MergedFacts.decode(each.encode()))
     return total
 
 
@@ -32,7 +32,7 @@ def test_regular_rank_sets_are_small():
 
 @given(st.lists(st.text(max_size=3), min_size=1, max_size=60), st.integers(0, 60))
 def test_merging_loses_no_rank_and_gives_none_a_wrong_value(values, cut):
-    own = [Summary.of(rank, {"topic": value}) for rank, value in enumerate(values)]
+    own = [MergedFacts.of(rank, {"topic": value}) for rank, value in enumerate(values)]
     topic = merged([merged(own[:cut]), merged(own[cut:])]).values("topic")
     assert len(topic) <= MAX_VALUES + 1
     held = sorted((rank, value) for value, ranks in topic.items() for rank in ranks.listed())
@@ -41,7 +41,7 @@ def test_merging_loses_no_rank_and_gives_none_a_wrong_value(values, cut):
 
 
 def test_a_summary_stays_small_when_every_rank_differs():
-    total = merged(Summary.of(rank, {"topic": "x" * 5000 + str(rank)}) for rank in range(500))
+    total = merged(MergedFacts.of(rank, {"topic": "x" * 5000 + str(rank)}) for rank in range(500))
     assert len(total.values("topic")) == MAX_VALUES + 1
     assert len(total.encode()) < 5000
 

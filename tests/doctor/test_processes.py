@@ -40,8 +40,8 @@ def a_token_is_neither_sent_nor_printed():
     assert b"Ring" in sent and b"secret" not in sent
     assert not any("secret" in each.output for each in results)
     assert named(report) == {"rank-unreachable": [1], "ranks-differ": [1]}
-    assert message(report, "ranks-differ") == (
-        "rank 1 on node-1: NCCL_ALGO is Ring; the other 2 have unset"
+    assert message(report, "ranks-differ").startswith(
+        "Values differ for rank 1 on node-1: NCCL_ALGO is Ring; the other 2 have unset."
     )
     assert "Unable to find address for: ib9" in message(report, "rank-unreachable")
     assert "all-reduce-failed" in [each["rule"] for each in report["not_checked"]]
@@ -64,8 +64,8 @@ def the_subtrees_of_a_killed_and_a_frozen_rank_are_heard():
     ranks[5]["env"]["NCCL_PROTO"] = "LL"
     report = the_report(run_job(ranks))
     assert named(report) == {"rank-dead": [2, 4], "ranks-differ": [5]}
-    assert message(report, "rank-dead") == (
-        "ranks 2, 4 on node-1, node-2 arrived, then stopped answering during the survey step"
+    assert message(report, "rank-dead").endswith(
+        "ranks 2, 4 on node-1, node-2 arrived, then stopped answering during the survey step."
     )
 
 
@@ -148,9 +148,9 @@ def a_rank_with_no_master_says_what_it_tried():
     (result,) = run_job([rank])
     report = json.loads(result.stderr)
     assert (result.returncode, named(report)) == (1, {"master-unreachable": [1]})
-    assert message(report, "master-unreachable") == (
+    assert message(report, "master-unreachable").endswith(
         f"rank 1 on node-1 cannot reach the master at 127.0.0.1:{rank['env']['MASTER_PORT']} "
-        "from 127.0.0.1 on interface lo: Connection refused"
+        "from 127.0.0.1 on interface lo: Connection refused."
     )
 
 
@@ -168,7 +168,7 @@ def two_nodes_with_one_rank():
     results = run_job(ranks)
     report = the_report(results)
     assert named(report) == {"rank-conflict": [1], "rank-missing": [2]}
-    assert message(report, "rank-conflict") == "rank 1 is claimed on node-1 and again on node-2"
+    assert "rank 1 is claimed on node-1 and again on node-2" in message(report, "rank-conflict")
     assert "so it was not tested" in results[2].stderr
 
 
@@ -188,7 +188,7 @@ def bare_srun_names_the_host_that_never_came():
         }
     report = the_report(run_job(ranks))
     assert named(report) == {"rank-missing": [4, 5]}
-    assert message(report, "rank-missing").endswith("(4 of 6 did); no rank came from gpu08")
+    assert message(report, "rank-missing").endswith("(4 of 6 did). No rank came from gpu08.")
 
 
 test_starts = side_by_side(

@@ -9,7 +9,7 @@ from tests.doctor.jobs import message, named
 from tests.doctor.simulation import Cluster
 from trainguard.cli.doctor_report import render
 from trainguard.doctor.probes import guard_status
-from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.merged_facts import MergedFacts
 from trainguard.runtime import session
 
 GPU = {"=GPU": "NVIDIA H100 80GB HBM3", "backend": "nccl"}
@@ -42,6 +42,12 @@ def test_bandwidth_far_below_the_estimate():
     assert severities(report(GPU, bytes_per_second=lambda ends: 1e9)) == {"bandwidth-low": "note"}
 
 
+def test_a_network_with_a_quarter_of_the_estimate_may_be_healthy():
+    timed = report(GPU)["all_reduce"]
+    quarter = 2e11 * timed["estimated_bus_bandwidth"] / timed["bus_bandwidth"] / 4
+    assert report(GPU, bytes_per_second=lambda ends: quarter)["findings"] == []
+
+
 @pytest.mark.parametrize(("facts", "severity"), [(GPU, "warning"), (None, "error")])
 def test_a_gloo_failure_is_only_a_warning_where_nccl_works(facts, severity):
     found = report(facts, {"=torch": "2.9"}, connects=lambda backend, *_: backend == "nccl")
@@ -63,7 +69,7 @@ def test_a_host_that_nccl_cannot_reach():
     assert severities(found) == {"rank-unreachable": "error"}
 
 
-def test_a_link_that_fails_once_accuses_nobody():
+def test_a_link_that_fails_once_blames_no_host():
     tries = Counter()
 
     def connects(backend, *ends):
@@ -91,26 +97,26 @@ def test_strict_fails_on_a_warning():
 
 
 def test_the_rank_that_raised_is_named_with_nccls_own_words():
-    def sums_rightly(rank):
+    def sum_is_correct(rank):
         advice = "NCCL error in: x.cpp:94, invalid usage\nncclInvalidUsage: " + "advice " * 40
         raise RuntimeError(f"{advice}\nLast error:\nDuplicate GPU") if rank == 3 else TimeoutError
 
-    said = message(report(GPU, sums_rightly=sums_rightly), "all-reduce-failed")
-    assert said.endswith(": Duplicate GPU (raised by rank 3 on node-1)")
+    text = message(report(GPU, sum_is_correct=sum_is_correct), "all-reduce-failed")
+    assert text.endswith(": Duplicate GPU (raised by rank 3 on node-1).")
 
 
 def test_a_wrong_sum():
-    found = report(GPU, sums_rightly=lambda rank: rank != 3)
-    assert message(found, "all-reduce-failed").endswith("a wrong sum for rank 3 on node-1")
+    found = report(GPU, sum_is_correct=lambda rank: rank != 3)
+    assert message(found, "all-reduce-failed").endswith("a wrong sum for rank 3 on node-1.")
 
 
 def test_an_all_reduce_that_raises():
-    def sums_rightly(rank):
+    def sum_is_correct(rank):
         raise RuntimeError("[/src/pair.cc:12] unhandled system error.\nException raised from x")
 
-    said = message(report(GPU, sums_rightly=sums_rightly), "all-reduce-failed")
-    assert said.startswith("the nccl all-reduce failed for ranks 0-7 on node-0, ")
-    assert said.endswith(": unhandled system error")
+    text = message(report(GPU, sum_is_correct=sum_is_correct), "all-reduce-failed")
+    assert text.startswith("The nccl all-reduce failed for ranks 0-7 on node-0, ")
+    assert text.endswith(": unhandled system error.")
 
 
 @pytest.mark.parametrize(
@@ -128,18 +134,26 @@ def test_a_slow_host(facts, usual, slowed, fires):
     assert named(found) == ({"slow-host": [4, 5]} if fires else {})
 
 
-def test_one_slow_pair_or_one_slow_pass_accuses_nobody():
+@pytest.mark.parametrize("model", ["NVIDIA GB200", "NVIDIA Graphics Device"])
+def test_a_host_in_another_rack_is_not_called_slow(model):
+    speed = lambda ends: 2e10 if 4 in ends or not ends else 5e11  # noqa: E731
+    found = report(GPU | {"=GPU": model}, bytes_per_second=speed)
+    assert found["findings"] == []
+    assert any("node-2" in each["reason"] for each in found["not_checked"])
+
+
+def test_one_slow_pair_or_one_slow_pass_blames_no_host():
     assert named(report(bytes_per_second=lambda ends: 1e7 if ends == (2, 4) else 1e9)) == {}
     busy = cluster()
-    first_pass = lambda: "trainguard-doctor/order/5" not in busy.keys  # noqa: E731
+    first_pass = lambda: "trainguard-doctor/step/5" not in busy.keys  # noqa: E731
     busy.bytes_per_second = lambda ends: 1e7 if 4 in ends and first_pass() else 1e9
     assert busy.run().pair_times.slow == {}
-    assert b'"slow"' in busy.keys["trainguard-doctor/order/5"]
+    assert b'"slow"' in busy.keys["trainguard-doctor/step/5"]
 
 
-def test_a_second_pass_that_is_slow_for_all_accuses_nobody():
+def test_a_second_pass_that_is_slow_for_all_blames_no_host():
     busy = cluster()
-    first_pass = lambda: "trainguard-doctor/order/5" not in busy.keys  # noqa: E731
+    first_pass = lambda: "trainguard-doctor/step/5" not in busy.keys  # noqa: E731
     busy.bytes_per_second = lambda ends: 1e9 if 4 not in ends and first_pass() else 1e7
     assert busy.run().pair_times.slow == {}
 
@@ -172,14 +186,14 @@ def test_the_faults_of_one_host(facts, odd, expected):
 @pytest.mark.parametrize(("state", "fires"), [("failed: no x", True), ("stands down: old", False)])
 def test_a_guard_that_does_not_attach(state, fires):
     outcome = cluster().run()
-    outcome.guards = Summary.of(0, {"guard batch": state})
+    outcome.guards = MergedFacts.of(0, {"guard batch": state})
     found = json.loads(render(outcome, "json", False)[0])
     assert named(found) == ({"guard-not-attached": [0]} if fires else {})
 
 
 def test_a_node_that_was_too_slow_to_try_its_guards_is_not_checked():
     outcome = cluster().run()
-    outcome.guards.merge(Summary.of(2, {guard_status.LATE: ""}))
+    outcome.guards.merge(MergedFacts.of(2, {guard_status.LATE: ""}))
     (late,) = json.loads(render(outcome, "json", False)[0])["not_checked"]
     assert late["reason"] == "rank 2 did not import the frameworks in time"
 

@@ -39,7 +39,7 @@ def test_one_text_report_names_the_odd_node():
     assert (first.returncode, second.returncode, second.stdout) == (0, 0, ""), first.output
     assert "4 of 4, on 2 nodes" in first.stdout
     assert "gloo, 4 MiB, sum correct" in first.stdout
-    assert "warning[ranks-differ]: ranks 2-3 on " in first.stdout
+    assert "warning[ranks-differ]: Values differ for ranks 2-3 on " in first.stdout
     assert "NCCL_IB_DISABLE is 1; the other 2 have unset" in first.stdout
 
 
@@ -47,7 +47,7 @@ def the_report_gets_out_before_the_agent_ends_the_rest():
     agents = with_faults({0: {"at": "all-reduce", "signal": "SIGKILL"}})
     report = the_report(agents)
     assert named(report) == {"rank-dead": [0]}
-    assert message(report, "rank-dead").startswith("rank 0 on ")
+    assert "because rank 0 on " in message(report, "rank-dead")
     assert all(agent.returncode for agent in agents)
 
 

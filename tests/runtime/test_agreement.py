@@ -26,7 +26,7 @@ def test_the_odd_rank_is_named_whoever_posts_first(odd, late):
     job = run_ranks(agreement.compare, ranks)
     assert sums(job) == [4] * 4
     assert job.said == [
-        f"trainguard: warning[ranks-differ]: rank {odd} on node-{odd // 2}: "
+        f"trainguard: warning[ranks-differ]: Values differ for rank {odd} on node-{odd // 2}: "
         "micro_batch is 2; the other 3 have 4. The job may hang or compute wrong results."
     ]
 

@@ -18,26 +18,26 @@ _LONGEST_TIMEOUT = 86400
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--fanout", type=int, metavar="K", help="most children of a rank; 0: no limit (default: 8)")
+    add("--fanout", type=int, metavar="K", help="children per rank, or 0 for any (default: 8)")
     add(
         "--timeout",
         type=float,
         default=120,
         metavar="SECONDS",
-        help="for the whole run; ranks get half of it to arrive (default: %(default)s)",
+        help="time for the whole run; ranks get half of it to arrive (default: %(default)s)",
     )
     add("--format", choices=("text", "json"), default="text")
     add("--strict", action="store_true", help="exit 1 on warnings too")
     add("--dry-run", action="store_true", help="show the tree and the load, and run nothing")
-    add("--nodes", type=int, metavar="N", help="for --dry-run")
-    add("--gpus-per-node", type=int, metavar="G", help="for --dry-run")
+    add("--nodes", type=int, metavar="N", help="number of nodes, for --dry-run")
+    add("--gpus-per-node", type=int, metavar="G", help="GPUs on each node, for --dry-run")
 
 
 def run(options: argparse.Namespace) -> int:
-    toggles = UserConfig()
-    for problem in toggles.problems:
+    config = UserConfig()
+    for problem in config.problems:
         print(f"trainguard: {problem}", file=sys.stderr)
-    fanout = toggles.fanout if options.fanout is None else options.fanout
+    fanout = config.fanout if options.fanout is None else options.fanout
     if fanout < 0 or fanout == 1:
         raise InputError(f"--fanout must be 0, or a whole number from 2, not {fanout}")
     if not 0 < options.timeout <= _LONGEST_TIMEOUT:

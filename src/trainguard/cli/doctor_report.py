@@ -7,7 +7,7 @@ from collections import Counter
 
 from trainguard.checking.report import Report
 from trainguard.cli.formats import TextFormat, printable
-from trainguard.doctor import report as overview
+from trainguard.doctor import report as job_report
 from trainguard.doctor.findings import judge
 from trainguard.doctor.outcome import Outcome
 from trainguard.doctor.process import STOPPED
@@ -15,22 +15,22 @@ from trainguard.util.wording import counted
 
 
 def render(outcome: Outcome, style: str, colour: bool, strict: bool = False) -> tuple[str, int]:
-    """The report, and the exit status."""
+    """Return the report and the exit status."""
     report = judge(outcome)
     if style == "json":
-        said = report.as_json()
-        record = {name: said[name] for name in ("findings", "not_checked")}
-        text = json.dumps(record | overview.as_json(outcome), indent=2)
+        result = report.as_json()
+        record = {name: result[name] for name in ("findings", "not_checked")}
+        text = json.dumps(record | job_report.as_json(outcome), indent=2)
     else:
         text = _Text(colour).of(outcome, report)
-    return text + "\n", report.exit_status(strict) or STOPPED * outcome.interrupted
+    return text + "\n", report.exit_status(strict) or (STOPPED if outcome.interrupted else 0)
 
 
 class _Text(TextFormat):
     def of(self, outcome: Outcome, report: Report) -> str:
-        blocks = [list(map(printable, overview.as_lines(outcome)))]
+        blocks = [list(map(printable, job_report.as_lines(outcome)))]
         blocks += [list(self._finding(finding, report)) for finding in report.findings]
-        if outcome.survey.heard:  # a rank that never reached the others has only its finding
+        if outcome.survey.ranks:  # A rank that never reached the others has only its finding.
             causes = [
                 f"  - {printable('; '.join(filter(None, [reason, remedy])))} [{rule}]"
                 for rule, reason, remedy, _ in report.not_checked

@@ -1,1 +1,1 @@
-"""`trainguard doctor`: tests the nodes of a job, in place of its training script."""
+"""`trainguard doctor` tests the nodes of a job, in place of its training script."""

@@ -9,7 +9,7 @@ from trainguard.cost.collectives.estimate import collective_time
 from trainguard.cost.collectives.network import Network
 from trainguard.doctor.outcome import AllReduce, Outcome
 from trainguard.doctor.probes.host_facts import MUST_AGREE, NO_GPU
-from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.merged_facts import MergedFacts
 from trainguard.doctor.protocol.rank_sets import RankSet
 from trainguard.engine.run import apply_rules
 from trainguard.hardware.catalogue import match
@@ -23,11 +23,12 @@ from trainguard.topology.outliers import Variant
 
 def judge(outcome: Outcome) -> Report:
     outcome.all_reduce = _with_estimate(outcome)
+    outcome.may_have_racks = any(map(_may_be_in_rack, outcome.survey.values(MUST_AGREE + "GPU")))
     tests = {name: getattr(outcome, name) for name in ("all_reduce", "pair_times", "guards")}
     hosts = {
-        rank: seat.host
-        for seat in outcome.seats.values()
-        for rank in outcome.ranks_on[seat.node].listed()
+        rank: location.host
+        for location in outcome.locations.values()
+        for rank in outcome.ranks_on[location.node].listed()
     }
     sections = {
         "doctor": Settings.of({"outcome": outcome, **tests}),
@@ -48,8 +49,13 @@ def judge(outcome: Outcome) -> Report:
     return Report(findings, not_checked, [launch], [], [], frozenset())
 
 
+def _may_be_in_rack(model: str) -> bool:
+    listed = match(model)
+    return listed is None or listed[1].link is None or bool(listed[1].rack_hosts)
+
+
 def _with_estimate(outcome: Outcome) -> AllReduce | Unknown:
-    """There is one for even nodes of a single GPU model that the catalogue lists."""
+    """Add an estimate if all nodes have the same number of GPUs, of one known model."""
     result, models = outcome.all_reduce, list(outcome.survey.values(MUST_AGREE + "GPU"))
     if not (isinstance(result, AllReduce) and outcome.nccl_works and len(models) == 1):
         return result
@@ -61,21 +67,21 @@ def _with_estimate(outcome: Outcome) -> AllReduce | Unknown:
     return result._replace(estimate=collective_time("all_reduce", result.size, network).seconds)
 
 
-def _variants(survey: Summary) -> list[Variant]:
-    """Regroup the ranks by all their facts. Here a framework that is absent is a difference."""
-    groups: list[tuple[dict[str, str], RankSet]] = [({}, survey.heard)]
+def _variants(survey: MergedFacts) -> list[Variant]:
+    """Group the ranks that have the same facts. Here an absent framework is a difference too."""
+    groups: list[tuple[dict[str, str], RankSet]] = [({}, survey.ranks)]
     for topic, values in survey.topics.items():
         if not topic.startswith(MUST_AGREE):
             continue
-        fact, lacking = topic.removeprefix(MUST_AGREE), survey.heard - survey.holders(topic)
-        choices = [({fact: value}, holders) for value, holders in values.items()]
+        fact, lacking = topic.removeprefix(MUST_AGREE), survey.ranks - survey.ranks_with(topic)
+        choices = [({fact: value}, having) for value, having in values.items()]
         choices.append(({fact: "absent"}, lacking))
-        if fact == "GPU":  # one that fails or is missing has a finding of its own
+        if fact == "GPU":  # A GPU that fails or is missing has its own finding.
             choices = [({} if c[fact] in (NO_GPU, "absent") else c, held) for c, held in choices]
         groups = [
-            (facts | choice, ranks & holders)
+            (facts | choice, ranks & having)
             for facts, ranks in groups
-            for choice, holders in choices
-            if ranks & holders
+            for choice, having in choices
+            if ranks & having
         ]
     return [Variant(facts, ranks.listed()) for facts, ranks in groups]

@@ -1,4 +1,4 @@
-"""Slurm's host lists."""
+"""Expands Slurm's host lists."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ MAX_HOSTS = 1 << 17
 
 
 def expand_hosts(text: str) -> list[str]:
-    """ "gpu[08-10],login" is gpu08, gpu09, gpu10 and login."""
+    """Expand "gpu[08-10],login" to gpu08, gpu09, gpu10 and login."""
     hosts: list[str] = []
     for pattern in re.findall(r"(?:[^,\[\s]|\[[^\]]*\]?)+", text):
         # Literal text alternates with what brackets hold.

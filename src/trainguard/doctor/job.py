@@ -1,4 +1,4 @@
-"""This process's place in its job, by the launcher's variables."""
+"""Finds this process's place in its job from the launcher's variables."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Job(NamedTuple):
     world_size: int = 1
     local_rank: int = 0
     ranks_per_node: int = 1
-    # None for a process on its own.
+    # This is None for a process that runs alone.
     master: tuple[str, int] | None = None
     # Whether this process opens the store, as it would in `init_process_group`.
     serves: bool = False
@@ -72,7 +72,7 @@ def find_job() -> Job:
 
 
 def _place(tasks: int | None) -> tuple[int, int]:
-    """The size comes from whoever gave the rank: a script's own WORLD_SIZE may count GPUs."""
+    """Return the rank and size from one launcher. A script's own WORLD_SIZE may count GPUs."""
     for rank_name, size_name in _RANK_AND_SIZE:
         if (rank := integer_variable(rank_name)) is not None:
             size = integer_variable(size_name) if size_name in os.environ else tasks
@@ -87,7 +87,7 @@ def _place(tasks: int | None) -> tuple[int, int]:
 
 
 def _under_srun() -> bool:
-    """The batch script's own shell has SLURM_PROCID and SLURM_NTASKS too, and is alone."""
+    """The batch script's own shell also has SLURM_PROCID and SLURM_NTASKS, but runs alone."""
     env = os.environ
     if "SLURM_PROCID" not in env:
         return False

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from trainguard.cost.collectives.estimate import bus_bytes
-from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.merged_facts import MergedFacts
 from trainguard.doctor.protocol.rank_sets import RankSet
-from trainguard.doctor.protocol.store import Seat
+from trainguard.doctor.protocol.store import RankLocation
 from trainguard.model.settings import Unknown
 from trainguard.topology.outliers import name_ranks
 
@@ -19,7 +19,7 @@ class AllReduce(NamedTuple):
     backend: str
     size: int
     ranks: RankSet
-    # None unless the leader's call returned.
+    # This is None unless the leader's call returned.
     seconds: float | None
     wrong: RankSet
     unfinished: RankSet
@@ -29,7 +29,7 @@ class AllReduce(NamedTuple):
     estimate: float | None = None
 
     def bus_bandwidth(self, seconds: float) -> float:
-        """In bytes a second, as nccl-tests defines it."""
+        """Return the bandwidth in bytes per second, as nccl-tests defines it."""
         return bus_bytes("all_reduce", self.size, len(self.ranks)) / seconds
 
 
@@ -39,7 +39,7 @@ class PairTimes(NamedTuple):
     backend: str
     size: int
     median: float
-    # By the first rank of each host that stands out.
+    # The time of each slow host, by its first rank.
     slow: dict[int, float]
 
 
@@ -55,28 +55,30 @@ class Outcome:
     # The rank that reports.
     rank: int
     timeout: float
-    # Completes "rank 3 on node-1 ...", if it could not reach the master or lost it.
+    # If the rank could not reach the master or lost it, this completes "rank 3 on node-1 ...".
     master_failure: str | None = None
     # Whether the run was stopped from outside before its last test.
     interrupted: bool = False
     present: RankSet = field(default_factory=RankSet)
     missing: RankSet = field(default_factory=RankSet)
     waited: float = 0
-    # The ranks that fell silent, by the step in which they did.
+    # The ranks that stopped answering, by the step in which they did.
     dead: dict[str, RankSet] = field(default_factory=dict)
     # Processes whose rank was taken or out of range, as (rank, host).
     extra: list[tuple[int, str]] = field(default_factory=list)
     host_count: int = 0
     # Hosts of the allocation from which no rank came.
     silent_hosts: list[str] = field(default_factory=list)
-    survey: Summary = field(default_factory=Summary)
+    survey: MergedFacts = field(default_factory=MergedFacts)
+    # Whether the GPUs may be of a kind whose NVLink joins the hosts of a rack.
+    may_have_racks: bool = False
     broken: dict[str, BrokenLinks] = field(default_factory=dict)
     all_reduce: AllReduce | Unknown = UNFINISHED
     pair_times: PairTimes | Unknown = UNFINISHED
-    # From the first rank of each node.
-    guards: Summary | Unknown = UNFINISHED
+    # These come from the first rank of each node.
+    guards: MergedFacts | Unknown = UNFINISHED
     # These two hold only the ranks and hosts that a finding may name.
-    seats: dict[int, Seat] = field(default_factory=dict)
+    locations: dict[int, RankLocation] = field(default_factory=dict)
     ranks_on: dict[str, RankSet] = field(default_factory=dict)
 
     @property
@@ -85,14 +87,16 @@ class Outcome:
         return isinstance(result, AllReduce) and result.backend == "nccl" and not result.unfinished
 
     def host_of(self, rank: int) -> str | None:
-        seats = self.seats.values()
-        return next((seat.host for seat in seats if rank in self.ranks_on[seat.node]), None)
+        locations = self.locations.values()
+        return next(
+            (location.host for location in locations if rank in self.ranks_on[location.node]), None
+        )
 
-    def host_mates(self, rank: int) -> RankSet:
-        """Every rank of this rank's node, as far as is known."""
+    def ranks_on_same_node(self, rank: int) -> RankSet:
+        """Return the ranks of this rank's node, as far as they are known."""
         return next((each for each in self.ranks_on.values() if rank in each), RankSet.of([rank]))
 
     def name(self, ranks: RankSet) -> str:
-        """Hosts are named only if all are known, since a part would mislead."""
+        """Name the ranks. Add their hosts only if all are known, or the list would mislead."""
         known = not ranks - RankSet.union(self.ranks_on.values())
         return name_ranks(ranks.listed(), self.host_of if known else None)

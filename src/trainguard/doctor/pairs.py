@@ -9,11 +9,11 @@ from time import monotonic
 from typing import TYPE_CHECKING, NamedTuple
 
 from trainguard.doctor.protocol.clock import Background
-from trainguard.doctor.protocol.merged_facts import Summary
-from trainguard.doctor.protocol.store import Order
+from trainguard.doctor.protocol.merged_facts import MergedFacts
+from trainguard.doctor.protocol.store import Step
 
 if TYPE_CHECKING:
-    from trainguard.doctor.protocol.process_groups import Fabric
+    from trainguard.doctor.protocol.process_groups import ProcessGroups
 
 
 class Trial(NamedTuple):
@@ -25,7 +25,7 @@ class Trial(NamedTuple):
     margin: float
 
 
-# gloo shares the CPU with whatever else runs, so only a gross difference counts there.
+# gloo shares the CPU with whatever else runs, so only a large difference counts there.
 TRIALS = {
     "gloo": Trial(size=4 << 20, rounds=7, shortest_round=3.0, factor=4.0, margin=0.025),
     "nccl": Trial(size=128 << 20, rounds=3, shortest_round=10.0, factor=1.7, margin=0.001),
@@ -38,7 +38,7 @@ def round_count(hosts: int, backend: str) -> int:
 
 
 def partner(host: int, hosts: int, turn: int) -> int | None:
-    """The circle method: a host has one partner a turn at most, and never the same one twice."""
+    """Return a host's partner in a round-robin tournament, or None if it rests in this turn."""
     circle = hosts - 1 + hosts % 2
     if host == circle:
         return turn
@@ -49,44 +49,44 @@ def partner(host: int, hosts: int, turn: int) -> int | None:
 
 
 class Timer:
-    """One node's side. The leader orders a second pass if the first casts doubt on any host."""
+    """Times one node with its partners. If any host looks slow, there is a second pass."""
 
-    def __init__(self, rank: int, node: str, fabric: Fabric) -> None:
-        self._rank, self._node, self._fabric = rank, node, fabric
+    def __init__(self, rank: int, node: str, groups: ProcessGroups) -> None:
+        self._rank, self._node, self._groups = rank, node, groups
         self._best = math.inf
         self._answered: set[int] = set()
 
-    def time(self, order: Order) -> Summary:
-        """The histogram is of this pass. What counts against a host must hold in every pass."""
-        summary, times = Summary.of(self._rank), self._time_partners(order)
+    def time(self, step: Step) -> MergedFacts:
+        """Do one pass. A host is recorded as slow or cut off only if it was so in every pass."""
+        merged, times = MergedFacts.of(self._rank), self._time_partners(step)
         timed = {peer: seconds for peer, seconds in times.items() if seconds is not None}
         self._answered.update(timed)
         for peer in times.keys() - self._answered:
-            summary.record("no answer", str(peer))
+            merged.record("no answer", str(peer))
         if len(times) > 1 and not self._answered:
-            summary.record("isolated", "")
+            merged.record("isolated", "")
         if timed:
-            summary.counts[bucket(min(timed.values()))] = 1
+            merged.counts[bucket(min(timed.values()))] = 1
             self._best = min(self._best, *timed.values())
-            if self._best >= order.details.get("slow", math.inf):
-                summary.record("slow", bucket(self._best))
-        return summary
+            if self._best >= step.details.get("slow", math.inf):
+                merged.record("slow", bucket(self._best))
+        return merged
 
-    def _time_partners(self, order: Order) -> dict[int, float | None]:
-        board, rank, start = self._fabric.board, self._rank, monotonic()
-        hosts, backend = order.details["hosts"], order.details["backend"]
-        own, rounds = board.node_index(order.run, self._node), round_count(hosts, backend)
+    def _time_partners(self, step: Step) -> dict[int, float | None]:
+        store, rank, start = self._groups.store, self._rank, monotonic()
+        hosts, backend = step.details["hosts"], step.details["backend"]
+        own, rounds = store.node_index(step.run, self._node), round_count(hosts, backend)
         times: dict[int, float | None] = {}
         for turn in range(rounds):
             other = partner(own, hosts, turn)
-            peer = None if other is None else board.first_rank(order, board.node(order.run, other))
+            peer = None if other is None else store.first_rank(step, store.node(step.run, other))
             if peer is None:
                 continue
-            # The same for both sides, so that one bad pair does not make the next one late.
-            deadline = start + order.seconds * (turn + 1) / rounds
-            name = f"{order.number}/pair/{min(rank, peer)}-{max(rank, peer)}"
+            # Both sides have the same deadline, so one bad pair does not delay the next.
+            deadline = start + step.seconds * (turn + 1) / rounds
+            name = f"{step.number}/pair/{min(rank, peer)}-{max(rank, peer)}"
             timing = functools.partial(
-                _time, self._fabric, name, int(rank > peer), backend, deadline
+                _time, self._groups, name, int(rank > peer), backend, deadline
             )
             try:
                 times[peer] = Background(timing).result(deadline)
@@ -95,24 +95,26 @@ class Timer:
         return times
 
 
-def _time(fabric: Fabric, name: str, index: int, backend: str, deadline: float) -> float:
-    group, size = fabric.open(name, index, 2, backend, deadline), TRIALS[backend].size
-    # A very slow link would not carry the full size in time, and must not pass for a cut one.
+def _time(groups: ProcessGroups, name: str, index: int, backend: str, deadline: float) -> float:
+    group, size = groups.open(name, index, 2, backend, deadline), TRIALS[backend].size
+    # A very slow link would not carry the full size in time, and must not look like a broken one.
     scaled = 16 * group.time(size // 16, 4, 0.3)
     return scaled if group.anyone(scaled > 0.5) else group.time(size, 10, 0.3)
 
 
 def bucket(seconds: float) -> str:
-    """Times go up the tree as a histogram."""
+    """Return the histogram bucket of a time. Only histograms are sent up the tree."""
     return str(round(math.log2(seconds) * _STEPS_PER_DOUBLING))
 
 
-def seconds_in(step: str) -> float:
-    return math.pow(2, int(step) / _STEPS_PER_DOUBLING)
+def seconds_in(time_bucket: str) -> float:
+    return math.pow(2, int(time_bucket) / _STEPS_PER_DOUBLING)
 
 
 def median_and_worst(histogram: Mapping[str, int]) -> tuple[float, float]:
-    times = sorted(seconds_in(step) for step, count in histogram.items() for _ in range(count))
+    times = sorted(
+        seconds_in(time_bucket) for time_bucket, count in histogram.items() for _ in range(count)
+    )
     return (times[(len(times) - 1) // 2], times[-1]) if times else (0, 0)
 
 

@@ -1,4 +1,4 @@
-"""`--dry-run`: the tree for a job of a given size, and what it asks of each rank."""
+"""Describes, for `--dry-run`, the tree of a job of a given size and the load on each rank."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from trainguard.doctor import pairs
 from trainguard.topology.fanout import FanoutTree
 from trainguard.topology.outliers import name_ranks
 
-# One healthy summary, rounded up; benchmarks/doctor.py measures it.
-SUMMARY_BYTES = 2000
+# The size of a healthy rank's merged facts, rounded up. benchmarks/doctor.py measures it.
+FACTS_BYTES = 2000
 _SHOWN_RANKS = 32
 
 
@@ -34,7 +34,7 @@ def plan(nodes: int, gpus_per_node: int, fanout: int) -> dict[str, Any]:
         "load": {
             "busiest_rank": links.index(max(links)),
             "links": max(links),
-            "bytes": max(links) * SUMMARY_BYTES,
+            "bytes": max(links) * FACTS_BYTES,
             "ranks_by_links": {str(n): count for n, count in sorted(Counter(links).items())},
             "pair_links": min(nodes - 1, pairs.TRIALS["gloo"].rounds),
             "store_connections": tree.size,
@@ -70,7 +70,7 @@ def describe(planned: dict[str, Any]) -> str:
     draw(0, "", True)
     lines += ["", "tree links   ranks  kB a merge"]
     for links, count in load["ranks_by_links"].items():
-        lines.append(f"{links:>10}  {count:>6}  {int(links) * SUMMARY_BYTES // 1000:>10}")
+        lines.append(f"{links:>10}  {count:>6}  {int(links) * FACTS_BYTES // 1000:>10}")
     lines += [
         "",
         f"Busiest: rank {load['busiest_rank']}. Partners timed by each node: {load['pair_links']}.",

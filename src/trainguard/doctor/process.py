@@ -20,19 +20,19 @@ from typing import NoReturn
 from trainguard.doctor.job import Job
 from trainguard.doctor.outcome import Outcome
 from trainguard.doctor.probes import network
-from trainguard.doctor.probes.host_facts import own_seat, survey
+from trainguard.doctor.probes.host_facts import own_location, survey
 from trainguard.doctor.protocol.clock import SHORTEST_STEP, Background, Clock, poll
-from trainguard.doctor.protocol.failover import LeftOut, Participant
+from trainguard.doctor.protocol.failover import Failover, LeftOut
 from trainguard.doctor.protocol.rank_sets import RankSet
-from trainguard.doctor.protocol.store import Seat
-from trainguard.doctor.protocol.worker import Member, cause
+from trainguard.doctor.protocol.store import RankLocation
+from trainguard.doctor.protocol.worker import Worker, cause
 from trainguard.runtime.rank_info import node_name
 
 # A cold import from a shared file system can take minutes, and is not counted in the timeout.
 _IMPORT_SECONDS = 600.0
 _FROZEN_SECONDS = 120.0
 
-# What a shell gives for SIGTERM. A run that was cut short has not shown the job to be healthy.
+# A shell gives this status for SIGTERM. A run that was cut short does not prove the job healthy.
 STOPPED = 128 + signal.SIGTERM
 
 Render = Callable[[Outcome], tuple[str, int]]
@@ -43,11 +43,11 @@ class Process:
         """`render` gives an outcome's report and exit status."""
         self._job, self._fanout, self._render = job, fanout, render
         self._clock = Clock(timeout)
-        self._participant: Participant | None = None
-        # What this rank would say of the master if it had to give up now.
-        self._trouble: str | None = None
+        self._failover: Failover | None = None
+        # This rank prints this about the master if it has to give up now.
+        self._master_problem: str | None = None
         self._progress_shown = False
-        # gloo and NCCL log to the standard output, which is to hold only the report.
+        # gloo and NCCL log to the standard output, which must hold only the report.
         sys.stdout.flush()
         self._stdout = os.dup(1)
         os.dup2(2, 1)
@@ -55,7 +55,7 @@ class Process:
     def run(self) -> NoReturn:
         signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))
         if self._job.master:
-            # One rank's death brings SIGTERM to the rest of its node. They stay to name it.
+            # When a rank dies, the others of its node get SIGTERM. They stay to report it.
             signal.signal(signal.SIGTERM, lambda *_: self._clock.terminate())
         self._clock.renew(_IMPORT_SECONDS)
         work = Background(self._work)
@@ -69,39 +69,39 @@ class Process:
             traceback.print_exc()
         finally:
             sys.stderr.flush()
-            os._exit(status)  # abandoned threads and their groups would block a normal exit
+            os._exit(status)  # Abandoned threads and their groups would block a normal exit.
 
     def _work(self) -> int:
         job, clock = self._job, self._clock
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # it logs every wait that times out
-        from trainguard.doctor.protocol.process_groups import Fabric
+        os.environ.setdefault(
+            "TORCH_CPP_LOG_LEVEL", "FATAL"
+        )  # torch logs each wait that times out.
+        from trainguard.doctor.protocol.process_groups import ProcessGroups
 
         clock.restart(clock.timeout)
         if job.master:
             self._reach(*job.master)
         clock.renew(clock.timeout)
-        fabric = Fabric(job)
-        self._trouble = None
+        groups = ProcessGroups(job)
+        self._master_problem = None
         seconds = max(clock.timeout / 4, 30)
         clock.renew(2 * seconds)
-        member = Member(job.rank, own_seat(job), survey(job, fabric, seconds), fabric)
+        worker = Worker(job.rank, own_location(job), survey(job, groups, seconds), groups)
         if job.master:
-            self._trouble = f"lost the master at {network.describe_route(*job.master)}"
-        self._participant = Participant(
-            job, member, clock, self._fanout, self._report, self._progress
-        )
-        return self._participant.run()
+            self._master_problem = f"lost the master at {network.describe_route(*job.master)}"
+        self._failover = Failover(job, worker, clock, self._fanout, self._report, self._progress)
+        return self._failover.run()
 
     def _reach(self, host: str, port: int) -> None:
-        """torch retries a refused connection slowly and hides the cause, so knock first."""
+        """torch retries a refused connection slowly and hides the cause, so try it here first."""
         route = network.describe_route(host, port)
         if self._job.serves:
-            self._trouble = f"cannot open the master's store at {route}"
+            self._master_problem = f"cannot open the master's store at {route}"
             return
-        self._trouble = f"cannot reach the master at {route}"
+        self._master_problem = f"cannot reach the master at {route}"
         failures: list[Exception] = []
 
-        def knock() -> bool:
+        def connects() -> bool:
             try:
                 socket.create_connection((host, port), SHORTEST_STEP).close()
             except (OSError, UnicodeError) as failure:
@@ -110,47 +110,47 @@ class Process:
             return True
 
         def answers(seconds: float) -> bool:
-            return poll(knock, monotonic() + seconds)
+            return poll(connects, monotonic() + seconds)
 
         if not self._clock.wait(answers, self._clock.timeout, hurried=SHORTEST_STEP):
             raise ConnectionError(getattr(failures[0], "strerror", None) or str(failures[0]))
 
     def _conclude(self, work: Background[int]) -> int:
-        job, participant = self._job, self._participant
-        if participant and participant.status is not None:
-            return participant.status
+        job, failover = self._job, self._failover
+        if failover and failover.status is not None:
+            return failover.status
         failure = work.failure or TimeoutError("no answer in time")
         if isinstance(failure, LeftOut):
-            return self._complain(f"rank {job.rank} on {node_name()} {failure}", 1)
+            return self._print_error(f"rank {job.rank} on {node_name()} {failure}", 1)
         if self._clock.terminated and not work.failure:
-            if not (participant and participant.outcome):
+            if not (failover and failover.outcome):
                 message = f"rank {job.rank} on {node_name()} was terminated before the run ended"
-                return self._complain(message, STOPPED)
-            participant.outcome.interrupted = True
-            return self._report(participant.outcome)
-        if participant is None and self._trouble is None:
-            return self._complain(f"cannot start torch.distributed: {cause(failure)}", 2)
+                return self._print_error(message, STOPPED)
+            failover.outcome.interrupted = True
+            return self._report(failover.outcome)
+        if failover is None and self._master_problem is None:
+            return self._print_error(f"cannot start torch.distributed: {cause(failure)}", 2)
         if not isinstance(failure, RuntimeError | OSError):
             raise failure
-        outcome = participant and participant.outcome
+        outcome = failover and failover.outcome
         outcome = outcome or Outcome(job.world_size, job.rank, self._clock.timeout)
-        outcome.master_failure = f"{self._trouble or 'is stuck'}: {cause(failure)}"
-        outcome.seats.setdefault(job.rank, Seat(node_name(), node_name()))
-        outcome.ranks_on.setdefault(outcome.seats[job.rank].node, RankSet.of([job.rank]))
-        # Launchers join all ranks' output, and it is to hold one report.
+        outcome.master_failure = f"{self._master_problem or 'is stuck'}: {cause(failure)}"
+        outcome.locations.setdefault(job.rank, RankLocation(node_name(), node_name()))
+        outcome.ranks_on.setdefault(outcome.locations[job.rank].node, RankSet.of([job.rank]))
+        # Launchers join all ranks' output, which must hold only one report.
         return self._report(outcome, to=self._stdout if job.rank == 0 else 2)
 
     def _report(self, outcome: Outcome, to: int | None = None) -> int:
         text, status = self._render(outcome)
         self._progress("")
         with (
-            contextlib.suppress(BrokenPipeError),  # as under `| head`
+            contextlib.suppress(BrokenPipeError),  # The output may go to `head`.
             open(to or self._stdout, "w", errors="backslashreplace", closefd=False) as stream,
         ):
             stream.write(text)
         return status
 
-    def _complain(self, message: str, status: int) -> int:
+    def _print_error(self, message: str, status: int) -> int:
         self._progress("")
         sys.stderr.write(f"trainguard: {message}\n")
         return status

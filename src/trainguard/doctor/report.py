@@ -9,7 +9,7 @@ from typing import Any
 from trainguard.doctor.outcome import AllReduce, Outcome, PairTimes
 from trainguard.doctor.probes.guard_status import GUARD
 from trainguard.doctor.probes.host_facts import INTERFACE_VARIABLES, MUST_AGREE
-from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.merged_facts import MergedFacts
 from trainguard.doctor.protocol.rank_sets import RankSet
 from trainguard.runtime.rank_info import ROLE, UNSET
 from trainguard.topology.outliers import name_ranks
@@ -21,7 +21,7 @@ _HOST_FACTS = ("visible GPUs", "driver", "interfaces", *INTERFACE_VARIABLES, "RD
 
 
 def _facts(outcome: Outcome) -> Iterator[tuple[str, list[tuple[str, RankSet]]]]:
-    """Each fact with its values, the commonest first."""
+    """Yield each fact with its values, the most common value first."""
     topics = outcome.survey.topics
     for topic in [*(each for each in topics if each.startswith(MUST_AGREE)), *_HOST_FACTS]:
         name = topic.removeprefix(MUST_AGREE)
@@ -37,7 +37,7 @@ def _size(mib: str) -> str:
 
 
 def _guards(outcome: Outcome) -> dict[str, list[str]]:
-    topics = outcome.guards.topics if isinstance(outcome.guards, Summary) else {}
+    topics = outcome.guards.topics if isinstance(outcome.guards, MergedFacts) else {}
     return {t.removeprefix(GUARD): sorted(topics[t]) for t in topics if t.startswith(GUARD)}
 
 
@@ -54,12 +54,12 @@ def _timed(outcome: Outcome) -> dict[str, float]:
 def as_json(outcome: Outcome) -> dict[str, Any]:
     record: dict[str, Any] = {
         "world_size": outcome.world_size,
-        "heard": len(outcome.survey.heard),
+        "heard": len(outcome.survey.ranks),
         "nodes": outcome.host_count,
         "reported_by": outcome.rank,
         "facts": {
             name: [{"value": value, "ranks": list(ranks.listed())} for value, ranks in values]
-            if len(values[0][1]) < len(outcome.survey.heard)
+            if len(values[0][1]) < len(outcome.survey.ranks)
             else values[0][0]
             for name, values in _facts(outcome)
         },
@@ -85,17 +85,18 @@ def as_json(outcome: Outcome) -> dict[str, Any]:
 
 
 def as_lines(outcome: Outcome) -> list[str]:
-    heard, nodes = outcome.survey.heard, outcome.host_count
-    if not heard:
+    ranks, nodes = outcome.survey.ranks, outcome.host_count
+    if not ranks:
         return []
-    rows = [("ranks", f"{len(heard)} of {outcome.world_size}, on {counted(nodes, 'node')}")]
+    rows = [("ranks", f"{len(ranks)} of {outcome.world_size}, on {counted(nodes, 'node')}")]
     for name, values in _facts(outcome):
-        parts = [v if r == heard else f"{v} ({name_ranks(r.listed())})" for v, r in values]
-        more = [f"and {len(parts) - _MOST_VALUES} more"] * (len(parts) > _MOST_VALUES)
-        rows.append((name, "; ".join(parts[:_MOST_VALUES] + more)))
+        parts = [v if r == ranks else f"{v} ({name_ranks(r.listed())})" for v, r in values]
+        if len(parts) > _MOST_VALUES:
+            parts[_MOST_VALUES:] = [f"and {len(parts) - _MOST_VALUES} more"]
+        rows.append((name, "; ".join(parts)))
     if states := Counter(max(each).partition(":")[0] for each in _guards(outcome).values()):
         text = ", ".join(f"{state}: {n}" for state, n in sorted(states.items()))
-        rows.append(("guards", text + " (see `trainguard status`)" * (len(states) > 1)))
+        rows.append(("guards", f"{text} (see `trainguard status`)" if len(states) > 1 else text))
     if isinstance(result := outcome.all_reduce, AllReduce):
         state = "failed" if result.unfinished else "wrong sum" if result.wrong else "sum correct"
         text = f"{result.backend}, {result.size >> 20} MiB, {state}"

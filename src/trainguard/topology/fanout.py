@@ -1,4 +1,4 @@
-"""Bounded fan-out: a tree over a mesh in which no rank talks to more than a few others."""
+"""Builds a tree over the ranks in which no rank talks to more than a few others."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class FanoutTree:
     def __init__(self, shape: Sequence[int], fanout: int) -> None:
         self.size = math.prod(shape)
         shape = shape if fanout else [self.size]
-        # Each level as (parts, unit): cuts fall on multiples of the unit, such as whole hosts.
+        # A level is (parts, unit). Blocks are cut at multiples of the unit, such as whole hosts.
         self._levels = [
             (parts, math.prod(shape[axis + 1 :]))
             for axis, extent in enumerate(shape)
@@ -44,7 +44,7 @@ class FanoutTree:
         ]
 
     def edges(self) -> Iterator[tuple[int, int]]:
-        """Every (parent, child), with each rank's own edge before those below it."""
+        """Yield every (parent, child). The edge to a rank comes before the edges below it."""
         pending = [(0, range(self.size), 0)]
         while pending:
             leader, block, level = pending.pop()
@@ -53,7 +53,7 @@ class FanoutTree:
                 pending.append((child, part, level + 1))
 
     def family(self, rank: int) -> tuple[int | None, list[int]]:
-        """One rank's parent and children, found without walking the whole tree."""
+        """Return one rank's parent and children, without walking the whole tree."""
         if not 0 <= rank < self.size:
             raise ValueError(f"there is no rank {rank} among {self.size}")
         parent, leader, block, level = None, 0, range(self.size), 0
@@ -64,7 +64,7 @@ class FanoutTree:
         return parent, [child for child, _ in self._cut(leader, block, level)]
 
     def _cut(self, leader: int, block: range, level: int) -> list[tuple[int, range]]:
-        """The parts of a block that still hold a rank beyond its leader, each after its own."""
+        """Cut a block into parts. Return (leader, part) for each part that has a free rank."""
         if level == len(self._levels):
             return []
         parts, unit = self._levels[level]

@@ -17,7 +17,7 @@ class Variant(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """A fact whose value on `ranks` is not the commonest one."""
+    """A fact whose value on `ranks` is not the most common one."""
 
     fact: str
     value: str
@@ -27,7 +27,10 @@ class Difference(NamedTuple):
 
 
 def differences(variants: Iterable[Variant]) -> Iterator[Difference]:
-    """A rank that lacks a fact is not compared on it. In a tie, the lowest rank is usual."""
+    """Yield each unusual value. In a tie, the value of the lowest rank counts as the usual one.
+
+    A rank that lacks a fact is not compared on it.
+    """
     holders: dict[str, dict[str, list[Sequence[int]]]] = {}
     for variant in variants:
         for fact, value in variant.facts.items():
@@ -40,14 +43,14 @@ def differences(variants: Iterable[Variant]) -> Iterator[Difference]:
 
 
 def name_ranks(ranks: Iterable[int], host_of: Callable[[int], str | None] | None = None) -> str:
-    """ "rank 37 on node-4", or "ranks 8-15, 24 on node-1, node-3"."""
+    """Return "rank 37 on node-4" or "ranks 8-15, 24 on node-1, node-3"."""
     ordered = sorted(ranks)
     runs = [
         [rank for _, rank in run]
         for _, run in itertools.groupby(enumerate(ordered), lambda pair: pair[1] - pair[0])
     ]
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    text = f"rank{'s' * (len(ordered) > 1)} {_shortened(spans)}"
+    text = f"{'ranks' if len(ordered) > 1 else 'rank'} {_shortened(spans)}"
     hosts = list(dict.fromkeys(filter(None, map(host_of, ordered)))) if host_of else []
     return f"{text} on {_shortened(hosts)}" if hosts else text
 

@@ -36,7 +36,10 @@ def ranks_differ(launch: Launch) -> Iterator[Finding]:
             clauses.append(f"{len(found) - _MOST_FACTS} more values differ")
         facts = listed(difference.fact for difference in found[:_MOST_FACTS])
         fix = f"Make {facts} the same on every rank."
-        message = f"{who}: {'. '.join(clauses)}. The job may hang or compute wrong results."
+        message = (
+            f"Values differ for {who}: {'. '.join(clauses)}. "
+            "The job may hang or compute wrong results."
+        )
         yield warning(message, fix)._replace(ranks=ranks)
 
 

@@ -11,10 +11,10 @@ import sys
 
 from trainguard import _boot
 
-# Begins each topic that is a guard's name.
+# This prefix marks each topic that is a guard's name.
 GUARD = "guard "
 FAILED = "failed"
-# The topic of a node that could not tell in time.
+# A node records this topic if the child process did not answer in time.
 LATE = "late"
 
 
@@ -44,14 +44,14 @@ def _answer(seconds: int) -> None:
     from trainguard.runtime import session
     from trainguard.runtime.guard_status import attached_guards
 
-    signal.alarm(seconds)  # the parent may not live to end this process
+    signal.alarm(seconds)  # The parent may die before it can end this process.
     hooked = any(isinstance(finder, _boot.Finder) for finder in sys.meta_path)
     if hooked or session.current().config.mode == "off":
         states = attached_guards()
     else:
         states = {"all": "failed: Python does not run trainguard.pth at start-up"}
     print(f"\n{json.dumps(states)}", flush=True)
-    os._exit(0)  # before a framework's exit handler can print
+    os._exit(0)  # A framework's exit handler must not print after the answer.
 
 
 if __name__ == "__main__":

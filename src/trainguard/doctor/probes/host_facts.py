@@ -1,4 +1,4 @@
-"""What a rank knows of itself. No variable is read but by name."""
+"""Gathers a rank's facts about its host. It reads only the variables that are named here."""
 
 from __future__ import annotations
 
@@ -15,17 +15,17 @@ from trainguard import __version__
 from trainguard.doctor.job import Job
 from trainguard.doctor.probes import network
 from trainguard.doctor.protocol.clock import Background
-from trainguard.doctor.protocol.store import Seat
+from trainguard.doctor.protocol.store import RankLocation
 from trainguard.doctor.protocol.worker import cause
 from trainguard.runtime import rank_info
 from trainguard.runtime.rank_info import node_marks, node_name
 
 if TYPE_CHECKING:
-    from trainguard.doctor.protocol.process_groups import Fabric
+    from trainguard.doctor.protocol.process_groups import ProcessGroups
 
-# Begins each topic that must be the same on every rank.
+# This prefix marks each topic that must be the same on every rank.
 MUST_AGREE = "="
-# Shown, and not compared.
+# These are shown, but not compared.
 INTERFACE_VARIABLES = ("NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME", "NCCL_IB_HCA")
 UNLIMITED = "unlimited"
 NO_GPU = "none"
@@ -33,21 +33,21 @@ _MIB = 1 << 20
 _CAP_IPC_LOCK = 1 << 14
 
 
-def own_seat(job: Job) -> Seat:
+def own_location(job: Job) -> RankLocation:
     mark = next(mark for mark in node_marks(job.rank) if mark is not None)
-    return Seat(node_name(), f"{node_name()}#{mark}", *network.gloo_endpoint())
+    return RankLocation(node_name(), f"{node_name()}#{mark}", *network.gloo_endpoint())
 
 
-def survey(job: Job, fabric: Fabric, seconds: float) -> dict[str, str]:
+def survey(job: Job, groups: ProcessGroups, seconds: float) -> dict[str, str]:
     import torch
 
     found = _host()
     try:
         found |= Background(lambda: _gpu(job)).result(monotonic() + seconds)
-    except Exception as failure:  # torch.cuda's DeferredCudaCallError is no RuntimeError
+    except Exception as failure:  # torch.cuda's DeferredCudaCallError is not a RuntimeError.
         found["gpu failure"] = cause(failure)
     try:
-        Background(lambda: fabric.open(f"alone/{job.rank}", 0, 1, "gloo", 0)).result(
+        Background(lambda: groups.open(f"alone/{job.rank}", 0, 1, "gloo", 0)).result(
             monotonic() + seconds
         )
     except (RuntimeError, OSError) as failure:
@@ -88,7 +88,7 @@ def _gpu(job: Job) -> dict[str, str]:
 
 
 def _locked_memory() -> str:
-    """Containers often keep a low limit, and grant the capability that lifts it."""
+    """Containers often keep a low limit, and grant a capability that removes it."""
     with contextlib.suppress(OSError):
         held = re.search(rb"CapEff:\s*(\w+)", Path("/proc/self/status").read_bytes())
         if held and int(held[1], 16) & _CAP_IPC_LOCK:
@@ -114,7 +114,7 @@ def _host() -> dict[str, str]:
             found[name] = os.environ[name]
     with contextlib.suppress(OSError):
         size = shutil.disk_usage("/dev/shm").total
-        # Like hosts differ by a few MiB. A tmpfs with no limit has size 0.
+        # Identical hosts differ by a few MiB. A tmpfs with no limit has size 0.
         unit = 1024 if size > 4096 * _MIB else 1
         found["shared memory"] = str(round(size / _MIB / unit) * unit) if size else UNLIMITED
     for module in ("nvidia", "amdgpu"):

@@ -15,11 +15,11 @@ _SIOCGIFADDR = 0x8915
 
 
 def interfaces() -> list[tuple[str, str]]:
-    """Each interface's name with each of its addresses, IPv4 first. Empty except on Linux."""
+    """Return each interface's name with each of its addresses, IPv4 first. This needs Linux."""
     found = []
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
         for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # it has no IPv4 address
+            with contextlib.suppress(OSError):  # The interface may have no IPv4 address.
                 reply = fcntl.ioctl(handle, _SIOCGIFADDR, struct.pack("256s", os.fsencode(name)))
                 found.append((name, socket.inet_ntoa(reply[20:24])))
     with contextlib.suppress(OSError):
@@ -35,13 +35,13 @@ def interface_of(address: str) -> str | None:
 
 
 def list_interfaces() -> str:
-    """Without those that have only a link-local address, as each container's veth does."""
+    """List the interfaces, except those with only a link-local address, such as a veth."""
     names = {name for name, address in interfaces() if not address.startswith("fe80:")}
     return ", ".join(sorted(names)) or "none"
 
 
 def gloo_endpoint() -> tuple[str | None, str | None]:
-    """The address on which gloo will listen, and its interface, chosen as torch chooses them."""
+    """Return the address and interface on which gloo will listen, as torch chooses them."""
     named = os.environ.get("GLOO_SOCKET_IFNAME", "")
     if len(named) > 1:
         name = named.split(",")[0]

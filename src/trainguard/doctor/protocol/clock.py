@@ -1,4 +1,4 @@
-"""Deadlines. Whatever can block runs in a thread that may be abandoned."""
+"""Keeps the deadlines. Any call that can block runs in a thread that may be abandoned."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# The least that a step is given, so that a short --timeout on a busy host accuses nobody.
+# Every step gets at least this long, so that a short --timeout does not blame a busy host.
 SHORTEST_STEP = 3.0
-# How long past its time an order may be before its author is taken for dead.
+# If the next step is this much overdue, the leader is assumed to be dead.
 GRACE = 3.0
 # torchrun and Slurm follow SIGTERM with SIGKILL after 30 seconds.
-LAST_WORDS = 26.0
-# The part of that time which ranks get to arrive.
-_LAST_CALL = 15.0
+_SECONDS_AFTER_SIGTERM = 26.0
+# Ranks that are still starting get this much of that time to arrive.
+_ARRIVAL_AFTER_SIGTERM = 15.0
 
 
 class Background(Generic[T]):
-    """A call in a daemon thread."""
+    """Runs one call in a daemon thread."""
 
     def __init__(self, function: Callable[[], T]) -> None:
         self.failure: Exception | None = None
@@ -40,7 +40,7 @@ class Background(Generic[T]):
         return self._done.wait(max(0, seconds))
 
     def result(self, deadline: float = 0) -> T:
-        """Raises what the call raised, or TimeoutError."""
+        """Return the call's result. Raise what the call raised, or TimeoutError."""
         if not self.finished(deadline - monotonic()):
             raise TimeoutError("no answer in time")
         if self.failure:
@@ -60,7 +60,7 @@ def poll(ready: Callable[[], bool], deadline: float) -> bool:
 
 
 class Clock:
-    """The run's time, and the lease after which the process gives up on its working thread."""
+    """Tracks the time left in the run, and when the process should give up on its work thread."""
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
@@ -81,7 +81,7 @@ class Clock:
 
     @property
     def lease_expired(self) -> bool:
-        return monotonic() > min(self._lease, self._terminated_at + LAST_WORDS)
+        return monotonic() > min(self._lease, self._terminated_at + _SECONDS_AFTER_SIGTERM)
 
     @property
     def hurried(self) -> bool:
@@ -92,12 +92,12 @@ class Clock:
         return self._terminated_at < math.inf
 
     @property
-    def last_call(self) -> float:
-        """How long to wait, in a hurry, for ranks that may still be importing torch."""
-        return max(SHORTEST_STEP, _LAST_CALL - max(0, monotonic() - self.hurried_at))
+    def arrival_seconds_left(self) -> float:
+        """Return how long to wait, after a SIGTERM, for ranks that are still importing torch."""
+        return max(SHORTEST_STEP, _ARRIVAL_AFTER_SIGTERM - max(0, monotonic() - self.hurried_at))
 
     def hurry(self) -> None:
-        """Some rank is about to be killed, so the report cannot wait."""
+        """Shorten all waits, because some rank is about to be killed."""
         self.hurried_at = min(self.hurried_at, monotonic())
 
     def terminate(self) -> None:
@@ -105,11 +105,14 @@ class Clock:
         self.hurry()
 
     def step(self, seconds: float) -> float:
-        """The time for a step that would like `seconds`."""
+        """Return the time to allow for a step that asks for `seconds`."""
         return SHORTEST_STEP if self.hurried else max(SHORTEST_STEP, min(seconds, self.left))
 
     def wait(self, ready: Callable[[float], bool], seconds: float, hurried: float) -> bool:
-        """Call `ready(most seconds to block)` for `seconds`, or for `hurried` once in a hurry."""
+        """Call `ready` until it returns True or `seconds` have passed.
+
+        `ready` gets the most seconds that it may block. After `hurry`, the limit is `hurried`.
+        """
         self.renew(seconds)
         start = monotonic()
         while True:

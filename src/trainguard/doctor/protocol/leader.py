@@ -1,4 +1,4 @@
-"""Issues orders and collects the answers, whichever ranks die on the way."""
+"""Issues the steps of a run and collects the answers, even if ranks die meanwhile."""
 
 from __future__ import annotations
 
@@ -10,26 +10,26 @@ from typing import Any
 
 from trainguard.doctor.outcome import Outcome
 from trainguard.doctor.protocol.clock import SHORTEST_STEP, Background, Clock
-from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.merged_facts import MergedFacts
 from trainguard.doctor.protocol.rank_sets import RankSet
-from trainguard.doctor.protocol.store import Order
-from trainguard.doctor.protocol.worker import Member
+from trainguard.doctor.protocol.store import Step
+from trainguard.doctor.protocol.worker import Worker
 from trainguard.util.wording import counted
 
-# Parts of the timeout.
+# These are fractions of the timeout.
 ARRIVAL, _MERGING, _ROLL = 1 / 2, 1 / 8, 1 / 16
 _RETRIES = 3
 _REPORT_SECONDS = 15.0
 
 
-class Deposed(Exception):
-    """Another rank has issued the next order."""
+class LostLeadership(Exception):
+    """Another rank has issued the next step."""
 
 
 class Leader:
     def __init__(
         self,
-        member: Member,
+        worker: Worker,
         clock: Clock,
         outcome: Outcome,
         *,
@@ -38,11 +38,11 @@ class Leader:
         fanout: int,
         progress: Callable[[str], None],
     ) -> None:
-        """`after` is the number of the last order in the log."""
-        self.board, self.clock, self.outcome = member.board, clock, outcome
+        """`after` is the number of the last step in the store."""
+        self.store, self.clock, self.outcome = worker.store, clock, outcome
         self.run = secrets.token_hex(4)
         self.members = RankSet.span(0, outcome.world_size)
-        self._member, self.number, self._progress = member, after, progress
+        self._worker, self.number, self._progress = worker, after, progress
         self._shape, self._fanout = shape, fanout
         self._links: int | None = None
 
@@ -50,17 +50,18 @@ class Leader:
         """Start a run. A rank that takes over does not wait long, since the others already have."""
         start, everyone = monotonic(), self.members
         seconds = max(SHORTEST_STEP, self.clock.timeout * (ARRIVAL if first else _ROLL))
-        self._roll("call", seconds, self.clock.last_call)
+        self._roll("call", seconds, self.clock.arrival_seconds_left)
         self.outcome.present, self.outcome.missing = self.members, everyone - self.members
         self.outcome.waited += monotonic() - start
-        self.outcome.host_count = self.board.node_count(self.run)
-        self._links = None if self.board.has(f"{self.run}/no-gloo") else self.number + 1
+        self.outcome.host_count = self.store.node_count(self.run)
+        self._links = None if self.store.has(f"{self.run}/no-gloo") else self.number + 1
 
-    def collect(self, task: str, seconds: float = 0, **details: Any) -> Summary:
-        """Have every member do a task, and merge the results. `members` loses those that die.
+    def collect(self, task: str, seconds: float = 0, **details: Any) -> MergedFacts:
+        """Have every member do a task, and merge the results. Dead ranks leave `members`.
 
-        If any rank goes unheard, a roll call tells the dead from those behind them, and the living
-        merge again over a new tree: first on fresh links, then through the store.
+        If a rank's result is missing, that rank or one above it in the tree may be dead. A roll
+        call finds out which. The living ranks then merge again over a new tree, first on new
+        links and then through the store.
         """
         number, before = self.number + 1, self.members
         self._progress(f"{task}: {counted(len(self.members), 'rank')}")
@@ -69,48 +70,48 @@ class Leader:
                 self._links = self.number + 1
             elif retry:
                 self._links = None
-            summary = self._merge(task, number, 0 if retry else seconds, details)
-            if summary.heard == self.members:
+            merged = self._merge(task, number, 0 if retry else seconds, details)
+            if merged.ranks == self.members:
                 break
             self._roll("roll", self.clock.step(self.clock.timeout * _ROLL))
         if dead := before - self.members:
             self.outcome.dead[task] = self.outcome.dead.get(task, RankSet()) | dead
-        return summary
+        return merged
 
     def claim_report(self) -> None:
-        """Only one rank can issue this order, so only one reports."""
+        """Only one rank can issue this step, so only one reports."""
         self._issue("report", _REPORT_SECONDS)
         self.clock.renew(_REPORT_SECONDS)
 
-    def dismiss(self, status: int) -> Order:
+    def end_run(self, status: int) -> Step:
         return self._issue("end", self.clock.step(self.clock.timeout * _ROLL), status=status)
 
     def _roll(self, task: str, seconds: float, hurried: float = SHORTEST_STEP) -> None:
-        order = self._issue(task, seconds)
-        self._member.obey(order)
+        step = self._issue(task, seconds)
+        self._worker.carry_out(step)
 
         def all_here(patience: float) -> bool:
-            if self.board.wait(f"{order.number}/all", patience):
+            if self.store.wait(f"{step.number}/all", patience):
                 return True
-            here = self.board.add(f"{order.number}/count", 0)
+            here = self.store.add(f"{step.number}/count", 0)
             self._progress(f"waiting for ranks: {here} of {len(self.members)}")
             return False
 
-        if not self._wait(all_here, order.seconds, hurried):
-            self.members = self.board.answered(order)
+        if not self._wait(all_here, step.seconds, hurried):
+            self.members = self.store.answered(step)
 
-    def _merge(self, task: str, of: int, seconds: float, details: dict[str, Any]) -> Summary:
+    def _merge(self, task: str, of: int, seconds: float, details: dict[str, Any]) -> MergedFacts:
         merging = self.clock.step(self.clock.timeout * _MERGING)
-        order = self._issue(task, seconds, merging, of, **details)
-        work = Background(functools.partial(self._member.obey, order))
+        step = self._issue(task, seconds, merging, of, **details)
+        work = Background(functools.partial(self._worker.carry_out, step))
         finished = self._wait(work.finished, seconds + merging + 0.5, SHORTEST_STEP + 0.5)
-        return (work.result() if finished else None) or Summary()
+        return (work.result() if finished else None) or MergedFacts()
 
     def _wait(self, ready: Callable[[float], bool], seconds: float, hurried: float) -> bool:
         def ready_or_hurry(patience: float) -> bool:
             if ready(patience):
                 return True
-            if self.board.has(f"{self.run}/hurry"):
+            if self.store.has(f"{self.run}/hurry"):
                 self.clock.hurry()
             return False
 
@@ -118,11 +119,11 @@ class Leader:
 
     def _issue(
         self, task: str, seconds: float, merge_seconds: float = 0, of: int = 0, /, **details: Any
-    ) -> Order:
-        order = Order(
+    ) -> Step:
+        step = Step(
             number=self.number + 1,
             run=self.run,
-            leader=self._member.rank,
+            leader=self._worker.rank,
             task=task,
             seconds=round(seconds, 1),
             merge_seconds=round(merge_seconds, 1),
@@ -134,7 +135,7 @@ class Leader:
             of=of,
             details=details,
         )
-        if not self.board.issue(order):
-            raise Deposed
+        if not self.store.issue(step):
+            raise LostLeadership
         self.number += 1
-        return order
+        return step

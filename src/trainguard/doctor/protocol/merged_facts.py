@@ -1,4 +1,4 @@
-"""What a subtree has to say, in a size that does not depend on how many ranks it holds."""
+"""The facts of many ranks, in a size that does not depend on their number."""
 
 from __future__ import annotations
 
@@ -11,34 +11,34 @@ from trainguard.doctor.protocol.rank_sets import RankSet
 
 MAX_VALUES = 16
 MAX_TEXT = 240
-# Stands for the rarest values of a topic that has too many.
+# This replaces the rarest values of a topic that has too many.
 OTHERS = "(one of several other values)"
 
 
-class Summary:
-    """`topics` gives the ranks that hold each value. `counts` is a histogram, with no ranks."""
+class MergedFacts:
+    """`topics` gives the ranks that have each value. `counts` is a histogram, with no ranks."""
 
     def __init__(self) -> None:
-        self.heard = RankSet()
+        self.ranks = RankSet()
         self.topics: dict[str, dict[str, RankSet]] = {}
         self.counts: Counter[str] = Counter()
 
     @classmethod
-    def of(cls, rank: int, values: Mapping[str, str] | None = None) -> Summary:
-        summary = cls()
-        summary.heard = RankSet.of([rank])
+    def of(cls, rank: int, values: Mapping[str, str] | None = None) -> MergedFacts:
+        merged = cls()
+        merged.ranks = RankSet.of([rank])
         for topic, value in (values or {}).items():
-            summary.record(topic, value)
-        return summary
+            merged.record(topic, value)
+        return merged
 
     def record(self, topic: str, value: str) -> None:
-        """Say that every rank heard so far holds `value`."""
-        if len(value) > MAX_TEXT:  # the checksum keeps apart values that differ past the cut
+        """Record that every rank in `ranks` has this value."""
+        if len(value) > MAX_TEXT:  # The checksum tells apart values that differ after the cut.
             value = f"{value[:MAX_TEXT]}... ({zlib.crc32(ascii(value).encode()):08x})"
-        self.topics.setdefault(topic, {})[value] = self.heard
+        self.topics.setdefault(topic, {})[value] = self.ranks
 
-    def merge(self, other: Summary) -> None:
-        self.heard |= other.heard
+    def merge(self, other: MergedFacts) -> None:
+        self.ranks |= other.ranks
         self.counts += other.counts
         for topic, theirs in other.topics.items():
             values = self.topics.setdefault(topic, {})
@@ -51,30 +51,30 @@ class Summary:
     def values(self, topic: str) -> dict[str, RankSet]:
         return self.topics.get(topic, {})
 
-    def holders(self, topic: str) -> RankSet:
+    def ranks_with(self, topic: str) -> RankSet:
         return RankSet.union(self.values(topic).values())
 
     def encode(self) -> str:
         topics = {
-            # Nearly every value is held by all, so that case is spelt as nothing.
+            # Most values are the same on all ranks, so that case is encoded as an empty text.
             topic: {
-                value: "" if ranks == self.heard else ranks.encode()
+                value: "" if ranks == self.ranks else ranks.encode()
                 for value, ranks in values.items()
             }
             for topic, values in self.topics.items()
         }
-        return json.dumps([self.heard.encode(), topics, self.counts], separators=(",", ":"))
+        return json.dumps([self.ranks.encode(), topics, self.counts], separators=(",", ":"))
 
     @classmethod
-    def decode(cls, text: str) -> Summary:
-        heard, topics, counts = json.loads(text)
-        summary = cls()
-        summary.heard, summary.counts = RankSet.decode(heard), Counter(counts)
-        summary.topics = {
+    def decode(cls, text: str) -> MergedFacts:
+        ranks, topics, counts = json.loads(text)
+        merged = cls()
+        merged.ranks, merged.counts = RankSet.decode(ranks), Counter(counts)
+        merged.topics = {
             topic: {
-                value: RankSet.decode(ranks) if ranks else summary.heard
+                value: RankSet.decode(ranks) if ranks else merged.ranks
                 for value, ranks in values.items()
             }
             for topic, values in topics.items()
         }
-        return summary
+        return merged

@@ -1,7 +1,7 @@
-"""torch.distributed: the store, and process groups that are opened one by one as they are needed.
+"""Opens the store, and opens each process group only when it is needed.
 
-A timeout closes every connection of a gloo group, and NCCL's ends the process. So each link is a
-group of its own, torch's timeouts are out of reach, and the caller abandons a call that is late.
+A timeout closes every connection of a gloo group, and an NCCL timeout ends the process. So each
+link is a separate group with a timeout that is never reached, and the caller abandons a late call.
 """
 
 from __future__ import annotations
@@ -15,9 +15,9 @@ import torch
 import torch.distributed as distributed
 
 from trainguard.doctor.job import Job
-from trainguard.doctor.protocol.store import Board
+from trainguard.doctor.protocol.store import DoctorStore
 
-_NEVER = timedelta(days=1)
+_NO_TIMEOUT = timedelta(days=1)
 _SETTINGS = {
     # A ring then opens two connections a rank, in place of one to every other rank.
     "TORCH_GLOO_LAZY_INIT": "1",
@@ -32,20 +32,20 @@ _SETTINGS = {
 
 
 class _PolledStore(distributed.Store):  # type: ignore[misc]
-    """Lets gloo swap addresses without blocking the one client that all threads share."""
+    """Lets gloo exchange addresses without blocking the one client that all threads share."""
 
-    def __init__(self, board: Board, name: str, deadline: float) -> None:
+    def __init__(self, store: DoctorStore, name: str, deadline: float) -> None:
         super().__init__()
-        self._board, self._name, self._deadline = board, name, deadline
+        self._store, self._name, self._deadline = store, name, deadline
         self._seen: dict[str, bytes] = {}
 
     def set(self, key: str, value: bytes) -> None:
         self._seen[key] = value
-        self._board.put(f"{self._name}/{key}", value)
+        self._store.put(f"{self._name}/{key}", value)
 
     def get(self, key: str) -> bytes:
         if key not in self._seen:
-            self._seen[key] = self._board.fetch(f"{self._name}/{key}", self._deadline)
+            self._seen[key] = self._store.fetch(f"{self._name}/{key}", self._deadline)
         return self._seen[key]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
@@ -74,10 +74,10 @@ class Group:
         return tensor
 
     def anyone(self, vote: bool) -> bool:
-        """Whether any rank votes yes. It is a barrier too."""
+        """Return whether any rank votes yes. This is also a barrier."""
         return bool(self._sum(torch.tensor([float(vote)], device=self._device)))
 
-    def sums_rightly(self, size: int) -> bool:
+    def sum_is_correct(self, size: int) -> bool:
         """All-reduce `size` bytes of small whole numbers, which float32 adds exactly."""
         weights = [rank % 16 + 1 for rank in range(self._backend.size())]
         pattern = torch.arange(1.0, 8.0, device=self._device).repeat(size // 28)
@@ -85,15 +85,15 @@ class Group:
         return bool(torch.equal(summed, pattern * sum(weights)))
 
     def time(self, size: int, repeats: int, seconds: float) -> float:
-        """The best of some all-reduces of `size` bytes. They stop early after `seconds`.
+        """Return the best time of several all-reduces of `size` bytes. Stop after `seconds`.
 
-        There are two at least, since NCCL opens more connections when it first meets a size.
+        At least two run, since NCCL opens more connections for the first one of a size.
         """
         tensor = torch.zeros(size // 4, device=self._device)
         times: list[float] = []
         while len(times) < repeats and not self.anyone(len(times) > 1 and sum(times) > seconds):
             start = perf_counter()
-            self._sum(tensor)[0].item()  # reading waits for the GPU
+            self._sum(tensor)[0].item()  # Reading the result waits for the GPU.
             times.append(perf_counter() - start)
         return min(times)
 
@@ -102,13 +102,13 @@ class Group:
         return tensor
 
 
-class Fabric:
+class ProcessGroups:
     def __init__(self, job: Job) -> None:
         os.environ.update(_SETTINGS)
         self._job = job
-        self._store = self._client(job.serves) if job.master else distributed.HashStore()
-        self.board = Board(self._store)
-        # Never freed: a group's destructor waits for work that may never end.
+        self._torch_store = self._client(job.serves) if job.master else distributed.HashStore()
+        self.store = DoctorStore(self._torch_store)
+        # These are never freed, because a group's destructor waits for work that may never end.
         self._kept: list[object] = []
 
     def _client(self, serve: bool = False) -> Any:
@@ -123,20 +123,20 @@ class Fabric:
         if backend == "nccl":
             device = torch.device("cuda", self._job.local_rank % torch.cuda.device_count())
             torch.cuda.set_device(device)
-            # A call that hangs holds up its stream for good, and must not hold up later groups.
+            # A call that hangs blocks its stream forever, and must not block later groups.
             torch.cuda.set_stream(torch.cuda.Stream(device))
             # NCCL blocks on its store, so it gets a client of its own.
-            client = self._client() if self._job.master else self._store
+            client = self._client() if self._job.master else self._torch_store
             store = distributed.PrefixStore(f"trainguard-doctor-nccl/{name}", client)
             options = distributed.ProcessGroupNCCL.Options()
-            options._timeout = _NEVER
+            options._timeout = _NO_TIMEOUT
             opened = distributed.ProcessGroupNCCL(store, index, size, options)
         else:
             device = torch.device("cpu")
-            store = _PolledStore(self.board, name, deadline)
-            opened = distributed.ProcessGroupGloo(store, index, size, _NEVER)
+            store = _PolledStore(self.store, name, deadline)
+            opened = distributed.ProcessGroupGloo(store, index, size, _NO_TIMEOUT)
         self._kept += [store, opened]
         group = Group(opened, device)
         if size == 2:
-            group.anyone(False)  # a link connects on first use, and the caller must know if it does
+            group.anyone(False)  # A link connects on first use, and the caller must see a failure.
         return group

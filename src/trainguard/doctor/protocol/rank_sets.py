@@ -1,4 +1,4 @@
-"""Sets of ranks that stay small on the wire."""
+"""Sets of ranks that stay small when they are sent."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class RankSet:
         return cls(int.from_bytes(zlib.decompress(base64.b64decode(text)), "little"))
 
     def encode(self) -> str:
-        """A span if there is no gap. Otherwise about a bit a rank at worst."""
+        """Encode the set as a range if it has no gap, and otherwise as a compressed bitmap."""
         ranks = self.listed()
         if isinstance(ranks, range):
             return f"{ranks.start}-{ranks.stop}"

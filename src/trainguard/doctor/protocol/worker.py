@@ -1,4 +1,4 @@
-"""What every rank does when an order arrives, the leader included."""
+"""Carries out each step on one rank. The leader does this too."""
 
 from __future__ import annotations
 
@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING
 from trainguard.doctor import pairs
 from trainguard.doctor.probes import guard_status
 from trainguard.doctor.protocol.clock import Background
-from trainguard.doctor.protocol.merged_facts import Summary
+from trainguard.doctor.protocol.merged_facts import MergedFacts
 from trainguard.doctor.protocol.merging import Merger
-from trainguard.doctor.protocol.store import Order, Seat
+from trainguard.doctor.protocol.store import RankLocation, Step
 
 if TYPE_CHECKING:
-    from trainguard.doctor.protocol.process_groups import Fabric
+    from trainguard.doctor.protocol.process_groups import ProcessGroups
 
 ALL_REDUCE_BYTES = {"gloo": 4 << 20, "nccl": 256 << 20}
 RIGHT_SUM, WRONG_SUM = "right", "wrong"
 
 
 def cause(failure: BaseException) -> str:
-    """torch's message on one line, without its places in the C++ source."""
+    """Return torch's message on one line, without its references to the C++ source."""
     text = re.sub(r"\[[^\[\]]*\.(?:cc|cpp|h):\d+\]( \S+ != nullptr\.)?", "", str(failure))
     text = re.split(r"Exception raised from|This is typically caused|\nAt:", text)[0]
     # NCCL's own words come last, after lines of general advice.
@@ -31,74 +31,76 @@ def cause(failure: BaseException) -> str:
     return " ".join(text.split()).rstrip(".") or type(failure).__name__
 
 
-class Member:
-    def __init__(self, rank: int, seat: Seat, survey: Mapping[str, str], fabric: Fabric) -> None:
-        self.rank, self._seat, self._survey, self._fabric = rank, seat, survey, fabric
-        self.board = fabric.board
+class Worker:
+    def __init__(
+        self, rank: int, location: RankLocation, survey: Mapping[str, str], groups: ProcessGroups
+    ) -> None:
+        self.rank, self._location, self._survey, self._groups = rank, location, survey, groups
+        self.store = groups.store
         # The run in which this process holds its rank.
-        self._seated_in: str | None = None
-        self._merger = Merger(rank, fabric)
-        self._results: dict[int, Summary] = {}
-        self._timer = pairs.Timer(rank, seat.node, fabric)
+        self._registered_in: str | None = None
+        self._merger = Merger(rank, groups)
+        self._results: dict[int, MergedFacts] = {}
+        self._timer = pairs.Timer(rank, location.node, groups)
 
-    def belongs_to(self, order: Order) -> bool:
-        return self._seated_in == order.run and self.rank in order.ranks
+    def belongs_to(self, step: Step) -> bool:
+        return self._registered_in == step.run and self.rank in step.ranks
 
-    def _sit_down(self, run: str, world_size: int) -> None:
-        if self.rank < world_size and self.board.take_seat(run, self.rank, self._seat):
-            self._seated_in, self._merger = run, Merger(self.rank, self._fabric)
-            self._timer = pairs.Timer(self.rank, self._seat.node, self._fabric)
+    def _register(self, run: str, world_size: int) -> None:
+        if self.rank < world_size and self.store.register(run, self.rank, self._location):
+            self._registered_in, self._merger = run, Merger(self.rank, self._groups)
+            self._timer = pairs.Timer(self.rank, self._location.node, self._groups)
             if "gloo failure" in self._survey:
-                self.board.put(f"{run}/no-gloo", "1")
+                self.store.put(f"{run}/no-gloo", "1")
         else:
-            self.board.append(f"{run}/extra", json.dumps([self.rank, self._seat.host]))
+            self.store.append(f"{run}/extra", json.dumps([self.rank, self._location.host]))
 
-    def obey(self, order: Order) -> Summary | None:
-        """Return the summary of this rank's subtree, if the order asks for one."""
-        if order.task == "call":
-            self._sit_down(order.run, len(order.ranks))
-        if not self.belongs_to(order) or order.task == "report":
+    def carry_out(self, step: Step) -> MergedFacts | None:
+        """Do a step. Return the merged facts of this rank's subtree, if the step asks for them."""
+        if step.task == "call":
+            self._register(step.run, len(step.ranks))
+        if not self.belongs_to(step) or step.task == "report":
             return None
-        if order.task in ("call", "roll", "end"):
-            self.board.answer(order, self.rank)
+        if step.task in ("call", "roll", "end"):
+            self.store.answer(step, self.rank)
             return None
-        deadline = monotonic() + order.seconds + order.merge_seconds
-        if order.of == order.number or order.task == "survey":  # which is safe to repeat
-            self._results[order.of] = self._do(order)
-        own = Summary.of(self.rank)
-        own.merge(self._results.get(order.of, Summary()))
+        deadline = monotonic() + step.seconds + step.merge_seconds
+        if step.of == step.number or step.task == "survey":  # The survey is safe to repeat.
+            self._results[step.of] = self._do(step)
+        own = MergedFacts.of(self.rank)
+        own.merge(self._results.get(step.of, MergedFacts()))
         for peer in self._merger.unreached():
             own.record("no link", str(peer))
-        return self._merger.merge(order, own, deadline)
+        return self._merger.merge(step, own, deadline)
 
-    def _do(self, order: Order) -> Summary:
-        if order.task == "survey":
-            return Summary.of(self.rank, self._survey)
-        if order.task == "all-reduce":
-            return self._reduce(order)
-        if self.board.first_rank(order, self._seat.node) != self.rank:
-            return Summary.of(self.rank)
-        if order.task == "pairs":
-            return self._timer.time(order)
-        return Summary.of(self.rank, guard_status.guard_states(order.seconds))
+    def _do(self, step: Step) -> MergedFacts:
+        if step.task == "survey":
+            return MergedFacts.of(self.rank, self._survey)
+        if step.task == "all-reduce":
+            return self._reduce(step)
+        if self.store.first_rank(step, self._location.node) != self.rank:
+            return MergedFacts.of(self.rank)
+        if step.task == "pairs":
+            return self._timer.time(step)
+        return MergedFacts.of(self.rank, guard_status.guard_states(step.seconds))
 
-    def _reduce(self, order: Order) -> Summary:
-        members, backend = order.ranks.listed(), order.details["backend"]
-        size, deadline = ALL_REDUCE_BYTES[backend], monotonic() + order.seconds
-        said: dict[str, str] = {}
+    def _reduce(self, step: Step) -> MergedFacts:
+        members, backend = step.ranks.listed(), step.details["backend"]
+        size, deadline = ALL_REDUCE_BYTES[backend], monotonic() + step.seconds
+        result: dict[str, str] = {}
 
         def reduce() -> None:
-            name, index = f"{order.number}/all", members.index(self.rank)
-            group = self._fabric.open(name, index, len(members), backend, deadline)
-            said["sum"] = RIGHT_SUM if group.sums_rightly(size) else WRONG_SUM
+            name, index = f"{step.number}/all", members.index(self.rank)
+            group = self._groups.open(name, index, len(members), backend, deadline)
+            result["sum"] = RIGHT_SUM if group.sum_is_correct(size) else WRONG_SUM
             seconds = group.time(size, 5, 0.3)
-            if self.rank == order.leader:
-                said["seconds"] = str(seconds)
+            if self.rank == step.leader:
+                result["seconds"] = str(seconds)
 
         try:
             Background(reduce).result(deadline)
         except TimeoutError:
-            pass  # a sum that was checked stands, even if there was no time to repeat it
+            pass  # A sum that was checked still counts, even if there was no time to repeat it.
         except (RuntimeError, OSError) as failure:
-            said["failure"] = cause(failure)
-        return Summary.of(self.rank, said.copy())
+            result["failure"] = cause(failure)
+        return MergedFacts.of(self.rank, result.copy())

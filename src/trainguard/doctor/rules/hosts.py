@@ -22,10 +22,10 @@ _LEAST_LOCKED_MEMORY = 1024
 
 @rule("gpu-unusable", "error", needs="doctor", evidence="the error that torch raised on that rank")
 def gpu_unusable(launch: Launch) -> Iterator[Finding]:
-    """A rank cannot use its GPU, or sees none where the other ranks of its role do.
+    """A rank cannot use its GPU, or sees no GPU although the other ranks of its role have one.
 
     The node has fewer GPUs than ranks, the driver is down or too old for this build of torch, or
-    the device is taken or has failed.
+    the device is in use or has failed.
     """
     from trainguard.doctor.probes.host_facts import MUST_AGREE, NO_GPU
 
@@ -34,11 +34,11 @@ def gpu_unusable(launch: Launch) -> Iterator[Finding]:
     failures = survey.values("gpu failure").copy()
     models = survey.values(MUST_AGREE + "GPU")
     if NO_GPU in models and len(models) > 1 and len(survey.values(MUST_AGREE + "role")) < 2:
-        failures["torch sees none there, while other ranks have one"] = models[NO_GPU]
+        failures["torch sees no GPU there, although other ranks have one"] = models[NO_GPU]
     for cause, ranks in failures.items():
-        fix = "check nvidia-smi and CUDA_VISIBLE_DEVICES on that host"
+        fix = "Check nvidia-smi and CUDA_VISIBLE_DEVICES on that host."
         yield on_ranks(
-            error(f"no GPU works for {outcome.name(ranks)}: {cause}", fix), ranks.listed()
+            error(f"No GPU works for {outcome.name(ranks)}: {cause}.", fix), ranks.listed()
         )
 
 
@@ -46,22 +46,27 @@ def gpu_unusable(launch: Launch) -> Iterator[Finding]:
 def interface_wrong(launch: Launch) -> Iterator[Finding]:
     """A host is set to use a network interface that it lacks, or that no other host can reach.
 
-    NCCL fails to start if NCCL_SOCKET_IFNAME selects no interface; without GPUs that is a warning.
-    A host whose gloo listens on loopback, while the others do not, is a warning too. It connects
-    only where gloo happens to have it dial out, so the job breaks when its hosts change.
+    NCCL fails to start if NCCL_SOCKET_IFNAME selects no interface. On a host without GPUs that is
+    only a warning. It is also a warning if gloo listens on the loopback address on some hosts but
+    not on others. Such a host works only while gloo happens to let it open every connection, so
+    the job may fail on another set of hosts.
     """
     outcome, survey = outcome_of(launch), outcome_of(launch).survey
     for mismatch, ranks in survey.values("nccl mismatch").items():
-        say = error if ranks & survey.holders("backend") else warning
-        fix = "set NCCL_SOCKET_IFNAME to an interface of that host, or to a prefix that all share"
-        yield on_ranks(say(f"{outcome.name(ranks)}: {mismatch}", fix), ranks.listed())
-    elsewhere = survey.heard - survey.holders("gloo loopback") - survey.holders("gloo failure")
+        make_finding = error if ranks & survey.ranks_with("backend") else warning
+        message = f"NCCL cannot start for {outcome.name(ranks)}, because {mismatch}."
+        fix = "Set NCCL_SOCKET_IFNAME to an interface of that host, or to a prefix that all share."
+        yield on_ranks(make_finding(message, fix), ranks.listed())
+    elsewhere = (
+        survey.ranks - survey.ranks_with("gloo loopback") - survey.ranks_with("gloo failure")
+    )
     if outcome.host_count > 1 and elsewhere and "gloo" not in outcome.broken:
         for address, ranks in survey.values("gloo loopback").items():
             message = (
-                f"{outcome.name(ranks)}: gloo listens on {address}, which no other host reaches"
+                f"For {outcome.name(ranks)}, gloo listens on {address}, which no other host can "
+                "reach. Connections to that host will fail."
             )
-            fix = "set GLOO_SOCKET_IFNAME there to the interface that joins the hosts"
+            fix = "On that host, set GLOO_SOCKET_IFNAME to the interface that joins the hosts."
             yield on_ranks(warning(message, fix), ranks.listed())
 
 
@@ -69,19 +74,19 @@ def interface_wrong(launch: Launch) -> Iterator[Finding]:
 def shared_memory_small(launch: Launch) -> Iterator[Finding]:
     """/dev/shm holds less than 512 MiB, as it does by default in a container.
 
-    NCCL and the workers of a DataLoader keep their buffers there, and die of a bus error when it
-    fills. Without GPUs this is a note.
+    NCCL and the workers of a DataLoader keep their buffers there, and crash with a bus error when
+    it is full. On hosts without GPUs this is only a note.
     """
     outcome = outcome_of(launch)
-    say = warning if outcome.survey.values("backend") else note
+    make_finding = warning if outcome.survey.values("backend") else note
     for size, ranks in outcome.survey.values("shared memory").items():
         if size.isdecimal() and int(size) < _LEAST_SHARED_MEMORY:
             message = (
-                f"{outcome.name(ranks)}: /dev/shm holds {size} MiB, "
-                "which NCCL and data loaders can fill"
+                f"For {outcome.name(ranks)}, /dev/shm holds {size} MiB. NCCL and data loaders "
+                "crash with a bus error if they fill it."
             )
-            fix = "start the container with --shm-size=1g or more, or with --ipc=host"
-            yield on_ranks(say(message, fix), ranks.listed())
+            fix = "Start the container with --shm-size=1g or more, or with --ipc=host."
+            yield on_ranks(make_finding(message, fix), ranks.listed())
 
 
 @rule("locked-memory-low", "warning", needs="doctor")
@@ -92,7 +97,7 @@ def locked_memory_low(launch: Launch) -> Iterator[Finding]:
     fails at the limit. Slurm passes the submitting shell's limit on to the job.
     """
     outcome = outcome_of(launch)
-    at_risk = outcome.survey.holders("backend") & outcome.survey.holders("RDMA ports")
+    at_risk = outcome.survey.ranks_with("backend") & outcome.survey.ranks_with("RDMA ports")
     for ports, ranks in outcome.survey.values("RDMA ports").items():
         if ports.startswith("0 "):
             at_risk -= ranks
@@ -101,9 +106,10 @@ def locked_memory_low(launch: Launch) -> Iterator[Finding]:
         if exposed and limit.isdecimal() and int(limit) < _LEAST_LOCKED_MEMORY:
             size = f"{limit} MiB" if int(limit) else "less than 1 MiB"
             message = (
-                f"{outcome.name(exposed)}: locked memory is limited to {size}, too little for RDMA"
+                f"For {outcome.name(exposed)}, locked memory is limited to {size}. NCCL needs more "
+                "for RDMA, and fails when it reaches the limit."
             )
-            fix = "set `ulimit -l unlimited`, or start the container with --ulimit memlock=-1"
+            fix = "Set `ulimit -l unlimited`, or start the container with --ulimit memlock=-1."
             yield on_ranks(warning(message, fix), exposed.listed())
 
 
@@ -111,8 +117,8 @@ def locked_memory_low(launch: Launch) -> Iterator[Finding]:
 def guard_not_attached(launch: Launch) -> Iterator[Finding]:
     """A guard does not attach on some node, so a job there would run without it.
 
-    The framework fails to import, or no longer has the function that the guard wraps. A guard that
-    stands down on purpose, or whose framework is not installed, is no finding.
+    The framework fails to import, or no longer has the function that the guard wraps. A guard is not
+    reported if it is skipped on purpose, or if its framework is not installed.
     """
     from trainguard.doctor.probes.guard_status import FAILED, GUARD, LATE
 
@@ -124,10 +130,11 @@ def guard_not_attached(launch: Launch) -> Iterator[Finding]:
                 failed.setdefault(ranks, {})[topic.removeprefix(GUARD)] = state
     for ranks, states in failed.items():
         (name, state), *others = sorted(states.items())
-        more = f" (and {len(others)} more)" if others else ""
-        message = f"{outcome.name(ranks)}: guard {name!r} {state}{more}"
-        fix = "run `trainguard status` on that host"
+        message = f"For {outcome.name(ranks)}, the guard {name!r} {state}. Jobs run without it."
+        if others:
+            message += f" {len(others)} more failed too."
+        fix = "Run `trainguard status` on that host."
         yield on_ranks(warning(message, fix), ranks.listed())
-    if late := guards.holders(LATE):
+    if late := guards.ranks_with(LATE):
         reason = f"{outcome.name(late)} did not import the frameworks in time"
         raise NotKnown(Unknown(reason, "raise --timeout"))
