@@ -3,7 +3,7 @@
     python -m benchmarks.doctor [--real 8 16 64 256] [--simulated 256 8192]
 
 Real ranks are processes on loopback, and the kernel counts their TCP bytes in both directions.
-Simulated ranks run the same leader and members in one process, and only payloads are counted.
+Simulated ranks run the same leader and workers in one process, and only payloads are counted.
 By default there are 16 processes at most, since hundreds starve everything else on the machine.
 Nodes have 8 ranks. Rank 5 differs from the rest, and each run must name it.
 """

@@ -32,7 +32,7 @@ def timed(function):
             depth -= 1
             spent += 0 if depth else time.process_time() - started
     return wrapper
-_boot._announce = timed(_boot._announce)
+_boot._module_loaded = timed(_boot._module_loaded)
 _boot.Finder.find_spec = timed(_boot.Finder.find_spec)
 started = time.process_time()
 {statement}

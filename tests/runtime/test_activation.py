@@ -126,6 +126,51 @@ def test_activate_works_late_and_twice_and_can_be_undone(script):
     assert done.output == "1\n2 2\n1 1 1 1\n"
 
 
+def test_a_function_can_be_pickled_after_its_guard_is_retired(script):
+    done = script("""
+        import pickle, toy
+        from trainguard.live import retire
+        kept = [toy.build]
+        retire("toy-double")
+        print(pickle.loads(pickle.dumps(kept[0])) is toy.build, toy.build())
+    """)
+    assert done.output == "True 1\n"
+
+
+def test_a_warning_at_import_is_attributed_to_the_importer(script, tmp_path):
+    (tmp_path / "transformers.py").write_text("import warnings; warnings.warn('old', stacklevel=2)")
+    assert "main.py:1: UserWarning: old" in script("import transformers").stderr
+
+
+@pytest.mark.parametrize(
+    "stub",
+    [
+        "sys.modules['deepspeed'] = mock.MagicMock()",
+        "sys.modules['deepspeed'] = types.ModuleType('deepspeed')",
+        "sys.modules['deepspeed'] = None",
+        "open('deepspeed.py', 'w').close(); import deepspeed",
+    ],
+)
+def test_a_stub_in_place_of_a_framework_is_left_alone(script, stub):
+    imports = "import sys, types; from unittest import mock"
+    assert script(f"{imports}\n{stub}\nimport toy; print(toy.build())").output == "2\n"
+
+
+def test_deactivate_resets_the_state_of_plugins_and_the_sink(script):
+    done = script("""
+        import os, trainguard
+        from trainguard.live import plugin_state, send_findings_to
+        from trainguard.runtime import reporter, session
+        plugin_state(list).append(1)
+        send_findings_to(print)
+        reporter.mark_printed("some-rule")
+        print(plugin_state(list))
+        trainguard.deactivate()
+        print(plugin_state(list), session.current().sink, os.environ.get("TRAINGUARD_SAID"))
+    """)
+    assert done.output == "[1]\n[] None None\n"
+
+
 def test_a_failing_guard_costs_one_line_and_changes_nothing(script):
     done = script("import toy; print(toy.fragile(5), toy.fragile(6))", TRAINGUARD_DEBUG=None)
     assert done.stdout == "5 6\n"
@@ -174,7 +219,7 @@ def test_under_coverage(script):
     assert script("import toy; print(toy.build())", "-m", "coverage", "run").output == "2\n"
 
 
-def test_a_misspelt_toggle_is_said_once_for_a_process_and_its_children(script):
+def test_a_misspelt_name_is_printed_once_for_a_process_and_its_children(script):
     done = script(
         """
         import subprocess, sys, toy

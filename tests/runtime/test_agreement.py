@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.runtime.programs import agreement
 from tests.support.cluster import changed, ranks_of, run_ranks
 from tests.support.processes import free_port
 from tests.support.relay import store_traffic
+from trainguard.runtime import rank_info
 
 pytestmark = pytest.mark.frameworks
 
@@ -76,6 +79,12 @@ def test_each_group_is_compared_afresh_in_a_store_that_outlives_it():
     assert job.results == ["done"] * 3
     [line] = job.said
     assert "rank 2 on node-0: micro_batch is 8" in line
+
+
+def test_the_nccl_version_is_that_of_the_loaded_library(monkeypatch):
+    loaded = SimpleNamespace(get_runtime_nccl_version=lambda: (2, 32, 7))
+    monkeypatch.setattr(agreement.dist, "ProcessGroupNCCL", loaded, raising=False)
+    assert rank_info.facts_to_compare()["NCCL"] == "2.32.7"
 
 
 def test_a_group_that_ends_at_once_is_quiet():

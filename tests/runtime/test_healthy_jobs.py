@@ -30,6 +30,7 @@ CASES = [
     Case("evaluates_its_own_weights_on_uneven_data", "2/1", "strict"),
     Case("evaluates_with_synchronised_weights", "2/1", "strict"),
     Case("takes_gradients_of_the_input_only", "2/1", may_wait=True),
+    Case("computes_saliency_on_uneven_data", "2/1", may_wait=True),
     Case("exchanges_gradients_in_its_own_hook", "2/1", may_wait=True),
     Case("trains_with_hybrid_sharding", "2/2,2/4", may_wait=True),
     Case("trains_with_hybrid_sharding", "2/2,2/2", unguarded=(0, 1), may_wait=True),
@@ -43,6 +44,7 @@ CASES = [
     Case("counts_the_keys_of_its_own_store"),
     Case("forks_a_child_that_builds_settings"),
     Case("builds_a_spare_accelerator_on_rank_0"),
+    Case("trains_a_separate_model_on_each_rank"),
     Case("has_trainer_and_rollout_ranks", "3/3"),
     Case(
         "has_trainer_and_rollout_ranks",

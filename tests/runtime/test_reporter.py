@@ -7,7 +7,7 @@ from tests.support.processes import environment, python
 PROGRAM = """
 import os, sys
 from trainguard.api import rule, warning
-from trainguard.live import enforce, live_launch
+from trainguard.live import enforce, live_launch, send_findings_to
 from trainguard.runtime import session
 
 @rule("site-echo", "warning")
@@ -15,6 +15,8 @@ def echo(launch):
     yield warning(f"--report_to {sys.argv[2]} is odd", f"drop {os.environ['HUB_TOKEN']}")
 
 session.current().registry.rules_for = lambda launch: [echo]
+if "SINK" in os.environ:
+    send_findings_to(lambda finding, action: print(action, finding.rule, finding.message))
 for _ in range(2):
     enforce(live_launch(), only=[echo.id], sole_witness="ALONE" in os.environ)
 """
@@ -34,6 +36,18 @@ def test_secrets_are_starred_on_the_screen_and_in_the_log(tmp_path):
     assert (record["message"], record["fix"]) == ("--report_to *** is odd", "drop ***")
 
 
+def test_the_log_names_the_user_the_script_and_the_versions(tmp_path):
+    say(TRAINGUARD_LOG=f"{tmp_path}/$USER/%u-%j.jsonl", LOGNAME="ada", SLURM_JOB_ID=42)
+    record = json.loads((tmp_path / "ada/ada-42.jsonl").read_text())
+    assert (record["user"], record["job"], record["script"]) == ("ada", "42", "-c")
+    assert {"trainguard", "Python"} <= record["versions"].keys()
+
+
+def test_a_sink_gets_each_finding_once_on_any_rank_instead_of_standard_error():
+    assert say(SINK=1, RANK=3).output == "reported site-echo --report_to *** is odd\n"
+    assert say(SINK=1).stderr == ""
+
+
 @pytest.mark.parametrize(("variables", "lines"), [({}, 0), ({"ALONE": 1}, 1)])
-def test_a_later_rank_speaks_only_as_the_sole_witness(variables, lines):
+def test_a_later_rank_prints_only_as_the_sole_witness(variables, lines):
     assert len(say(SLURM_PROCID=1, **variables).said) == lines

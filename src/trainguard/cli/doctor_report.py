@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from collections import Counter
 
+from trainguard.checking.masking import KnownSettings
 from trainguard.checking.report import Report
+from trainguard.checking.suppressions import Sources
 from trainguard.cli.formats import TextFormat, printable
 from trainguard.doctor import report as job_report
 from trainguard.doctor.findings import judge
@@ -29,7 +31,8 @@ def render(outcome: Outcome, style: str, colour: bool, strict: bool = False) -> 
 class _Text(TextFormat):
     def of(self, outcome: Outcome, report: Report) -> str:
         blocks = [list(map(printable, job_report.as_lines(outcome)))]
-        blocks += [list(self._finding(finding, report)) for finding in report.findings]
+        sources, known = Sources(), KnownSettings(())
+        blocks += [list(self._finding(each, report, sources, known)) for each in report.findings]
         if outcome.survey.ranks:  # A rank that never reached the others has only its finding.
             causes = [
                 f"  - {printable('; '.join(filter(None, [reason, remedy])))} [{rule}]"

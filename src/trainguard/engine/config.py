@@ -21,7 +21,7 @@ _KEY_OF_VARIABLE = {
 }
 _VARIABLES = (*_KEY_OF_VARIABLE, "TRAINGUARD_CONFIG", "TRAINGUARD_DEBUG", "TRAINGUARD_SAID")
 # People guess these words, as in TRAINGUARD_OFF or NO_TRAINGUARD, when they want to set the mode.
-_WORDS_FOR_MODE = ("MODE", "OFF", "ENABLED", "ACTIVE", "NO", "SKIP", "USE", "NO_REPAIR")
+_WORDS_FOR_MODE = ("OFF", "ACTIVE", "NO", "SKIP", "USE", "NO_REPAIR")
 _EXPECTED = {
     "mode": f"one of {', '.join(MODES)}",
     "disable": "a list of rule ids and plugin names",
@@ -206,8 +206,9 @@ class UserConfig:
     def _check_variable(self, name: str) -> None:
         # Site plugins may have variables of their own, so only a near miss is a mistake.
         by_suffix = {each.removeprefix("TRAINGUARD").strip("_"): each for each in _VARIABLES}
-        by_suffix |= dict.fromkeys(_WORDS_FOR_MODE, "TRAINGUARD")
-        suffix = nearest_name(_OUR_NAME.sub("", name).strip("_"), by_suffix, cutoff=0.75)
+        by_suffix |= dict.fromkeys(("MODE", "ENABLED"), "TRAINGUARD")
+        rest = _OUR_NAME.sub("", name).strip("_").upper()
+        suffix = "MODE" if rest in _WORDS_FOR_MODE else nearest_name(rest, by_suffix, cutoff=0.75)
         if suffix is not None:
             problem = f"{name}: there is no such variable; did you mean {by_suffix[suffix]!r}?"
             self._add_problem(problem, harmless=suffix in ("LOG", "FANOUT", "DEBUG", "SAID"))

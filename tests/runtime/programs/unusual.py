@@ -115,6 +115,14 @@ def takes_gradients_of_the_input_only(rank):
     return finish(rows.grad.tolist())
 
 
+def computes_saliency_on_uneven_data(rank):
+    start()
+    model, rows = hybrid(fresh_model()).eval(), torch.ones(1, 8, requires_grad=True)
+    for _ in range(rank + 1):
+        model(rows).sum().backward()
+    return finish(rows.grad.tolist())
+
+
 def exchanges_gradients_in_its_own_hook(rank):
     start()
     model = hybrid(fresh_model())
@@ -212,6 +220,13 @@ def builds_a_spare_accelerator_on_rank_0(rank):
         accelerator().prepare(torch.utils.data.DataLoader([1, 2]))
     real = accelerator(gradient_accumulation_steps=4)
     return finish(steps(real.prepare(fresh_model()), rank, 2))
+
+
+def trains_a_separate_model_on_each_rank(rank):
+    dist.init_process_group("gloo", timeout=TIMEOUT)
+    for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"):
+        del os.environ[name]  # Accelerate then sees a single process.
+    return finish(steps(accelerator(gradient_accumulation_steps=rank + 1).prepare(fresh_model())))
 
 
 def has_trainer_and_rollout_ranks(rank):

@@ -44,9 +44,10 @@ def before_prepare(call: Call) -> None:
     from torch.nn import Module
 
     models = [each for each in call.args[1:] if isinstance(each, Module)]
-    if not any(weights.requires_grad for model in models for weights in model.parameters()):
-        return
+    trains = any(weights.requires_grad for model in models for weights in model.parameters())
     accelerator = call.get("self")
+    if not (trains and accelerator.use_distributed):
+        return
     state = accelerator.state
     must_agree(
         "accelerate",
@@ -59,7 +60,9 @@ def before_prepare(call: Call) -> None:
 
 
 def before_training(call: Call) -> None:
-    must_agree("trainer", _values(call.get("args"), _TRAINER))
+    arguments = call.get("args")
+    if getattr(arguments, "world_size", 1) > 1:
+        must_agree("trainer", _values(arguments, _TRAINER))
 
 
 def _values(holder: Any, names: Iterable[str]) -> dict[str, Any]:

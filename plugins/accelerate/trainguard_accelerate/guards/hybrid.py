@@ -78,11 +78,13 @@ def after_wrap(call: Call) -> None:
     model, syncs = weakref.ref(call.get("self")), bool(call.get("sync_module_states"))
 
     def on_first_gradient(_gradient: object) -> None:
+        # After `eval()`, gradients usually serve to analyse the model on each rank's own data.
+        if (root := model()) is None or not root.training:
+            return
         while hooks:
             hooks.pop().remove()
         with contained(f"the guard {_RULE}"):
-            if (root := model()) is not None:
-                _before_first_reduction(root, strategy, syncs)
+            _before_first_reduction(root, strategy, syncs)
 
     hooks = [
         unit._flat_param.register_hook(on_first_gradient)

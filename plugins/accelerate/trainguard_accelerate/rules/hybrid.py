@@ -57,7 +57,7 @@ def fsdp_hybrid_shard(launch: Launch) -> Iterator[Finding]:
     The new groups shard within each node and replicate across nodes. If there is only one node,
     only one rank per node, or nodes of unequal size, the repair shards over all ranks instead.
 
-    With one visible GPU, nothing changes before the first backward pass, unless
+    With one visible GPU, nothing changes before the first backward pass in training mode, unless
     `sync_module_states` is set. So an evaluation job runs as it did. A repair needs trainguard on
     every rank. Without that, a job whose ranks would train separate models is stopped.
 

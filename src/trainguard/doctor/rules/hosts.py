@@ -117,8 +117,8 @@ def locked_memory_low(launch: Launch) -> Iterator[Finding]:
 def guard_not_attached(launch: Launch) -> Iterator[Finding]:
     """A guard does not attach on some node, so a job there would run without it.
 
-    The framework fails to import, or no longer has the function that the guard wraps. A guard is not
-    reported if it is skipped on purpose, or if its framework is not installed.
+    The framework fails to import, or no longer has the function that the guard wraps. A guard is
+    not reported if it is skipped on purpose, or if its framework is not installed.
     """
     from trainguard.doctor.probes.guard_status import FAILED, GUARD, LATE
 
