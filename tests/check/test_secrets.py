@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from trainguard.api import is_secret_name
-from trainguard.checking.excerpts import masked_line
+from trainguard.checking.excerpts import masked_line, masked_python_line
 from trainguard.checking.masking import KnownSettings
 from trainguard.util.redaction import Secrets
 
@@ -43,6 +43,9 @@ SCRIPTS = [
     f"A=({S} --nproc_per_node 16); torchrun ${{A[@]:1}} train.py",
     f"torchrun --mine {S} --nproc_per_node 2 train.py",
     f"torchrun --nproc_per_node 16 MINE={S} train.py",
+    f"MINE={S} accelerate launch --multi_gpu --num_processes 16 train.py --mine {S}",
+    f"deepspeed --num_gpus 16 train.py --deepspeed --mine {S}",
+    f"{BAD} --output_dir o --max_steps 1 --bf16 true my.thing={S}",
     # Text from a file.
     "torchrun --nproc_per_node 16 MINE=$(cat tok) train.py",
     "torchrun --nproc_per_node 2 --mine $(<tok) train.py",
@@ -67,10 +70,29 @@ def test_no_secret_is_printed(script, cli, write, monkeypatch):
 
 
 def test_a_config_line_shows_only_known_settings(cli, write):
-    config = {"train_batch_size": -1, "comet": {"api_key": S}, "mine": S, "bf16": {"enabled": True}}
+    config = {"train_batch_size": -1, "comet": {"api_key": S}, "mine": [S]}
+    config["optimizer"] = {"type": "AdamW", "params": {"mine": S}}
     out = cli("check", write("ds.json", json.dumps(config))).out
-    assert '"train_batch_size": -1' in out
+    assert '"train_batch_size": -1' in out and '"type": "AdamW"' in out
     assert "SEKRET" not in out
+
+
+@pytest.mark.parametrize("line", [f"mine: {S}", f"hub_token: *{S}", f"password: !{S} x"])
+def test_a_fault_in_a_yaml_key_does_not_show_its_value(line, cli, write):
+    write("a.yaml", f"distributed_type: MULTI_GPU\n{line}\n")
+    ran = cli("check", write("a.sh", "accelerate launch --config_file a.yaml t.py"))
+    assert (ran.status, "SEKRET" in ran.out) == (1, False)
+
+
+@pytest.mark.parametrize("line", ["N=$(nvidia-smi -L | wc -l)", "- --nnodes=$(WORLD_SIZE)"])
+def test_commands_and_references_are_not_values(line):
+    assert masked_line(line, KnownSettings([]), "") == line
+
+
+def test_a_line_of_python_keeps_its_code():
+    line = f"""out = self.lm(batch["input_ids"], '{S}', "a\\"{S}").loss  # {S}"""
+    expected = """out = self.lm(batch["input_ids"], '***', "***").loss  # ***"""
+    assert masked_python_line(line, "") == expected
 
 
 def test_known_settings_and_the_subject_stay_readable(cli, write):

@@ -64,7 +64,9 @@ def masked_line(line: str, known: KnownSettings, finding_text: str) -> str:
 
     def piece(found: re.Match[str], depth: int) -> str:
         if word := found["word"]:
-            return word if is_visible(word) else MASK
+            starts_command = found.string[: found.start()].rstrip().endswith(("$(", "|", "&&"))
+            is_command = starts_command and re.fullmatch(r"[a-z][a-z_-]{0,15}|[A-Z_]+", word)
+            return word if is_command or is_visible(word) else MASK
         name, sign, value = (each or "" for each in _name_sign_value(found))
         is_random = all(re.search(kind, name) for kind in ("[a-z]", "[A-Z]", r"\d"))
         if is_random and name not in quoted:
@@ -75,6 +77,19 @@ def masked_line(line: str, known: KnownSettings, finding_text: str) -> str:
         return re.sub(_PIECE, lambda found: piece(found, depth), text)
 
     return re.sub(r"\*\*\*(?: +\*\*\*)+", MASK, mask(line, 0))
+
+
+def masked_python_line(line: str, finding_text: str) -> str:
+    """Mask the strings and the comment in a line of Python. Names, such as keys, stay visible."""
+
+    def piece(found: re.Match[str]) -> str:
+        quote, text = found[1], found[2]
+        if not quote:
+            return f"# {MASK}"
+        is_visible = text in finding_text or re.fullmatch(r"[a-z_.:-]{0,40}\d{0,2}|[A-Z_]+", text)
+        return found[0] if is_visible else quote + MASK + quote
+
+    return re.sub(r"""#.*|(["'])((?:\\.?|(?!\1)[^\\])*)(?:\1|$)""", piece, line)
 
 
 def _name_sign_value(found: re.Match[str]) -> tuple[str | None, ...]:

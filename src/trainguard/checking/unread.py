@@ -45,7 +45,9 @@ def unread_arguments(launch: Launch) -> list[Unknown]:
         elif not flag and HOLE.fullmatch(text):
             unread.append(Unknown.within(text))
     if overrides:
-        known = {dest_of(each.name.lstrip("+~")) for each in launch.known_settings() if each.given}
+        sections = (launch.sections[name] for name in launch.frameworks)
+        stored = (each for section in sections for each in getattr(section, "entries", {}).values())
+        known = {dest_of(each.name.lstrip("+~")) for each in stored if each.given}
         # Only the keys are named, since a value may be a secret.
         if keys := [key for key in dict.fromkeys(overrides) if dest_of(key) not in known]:
             if len(keys) > _MOST_NAMED:

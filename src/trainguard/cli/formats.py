@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from trainguard.checking.excerpts import masked_line
+from trainguard.checking.excerpts import masked_line, masked_python_line
 from trainguard.checking.masking import KnownSettings, program_of
 from trainguard.checking.report import Report, summary
 from trainguard.checking.suppressions import Sources
@@ -123,7 +123,9 @@ def _excerpt(line: str, finding: Finding, known: KnownSettings, secrets: Secrets
     said = _shortened(f"{finding.message} {finding.fix}")
     # Masking takes time, so most of a huge line is dropped first.
     line = _window(line.removesuffix("\r").expandtabs(4), said, 20 * _WIDEST_SOURCE)
-    line = masked_line(secrets.hide_in_source(line), known, said)
+    line = secrets.hide_in_source(line)
+    is_python = str(finding.origin.file).endswith(".py")
+    line = masked_python_line(line, said) if is_python else masked_line(line, known, said)
     return printable(_window(line, said, _WIDEST_SOURCE))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -84,10 +83,6 @@ class Launch:
         """
         self.read_words.update(word.text for word in words)
 
-    def known_settings(self) -> Iterator[Setting[Any]]:
-        """Yield every setting that a reader has stored, apart from the environment."""
-        return _settings_in((self.topology, self.placement, self.gpu, *self.sections.values()))
-
     def notice(self, rule_id: str, finding: Finding) -> None:
         self.noticed.setdefault(rule_id, []).append(finding)
 
@@ -110,13 +105,3 @@ class Launch:
     def in_worker(self) -> bool:
         """Whether the facts come from a running training process."""
         return self.launcher is None and self.live
-
-
-def _settings_in(holders: tuple[object, ...]) -> Iterator[Setting[Any]]:
-    for holder in holders:
-        if isinstance(holder, Setting):
-            yield holder
-        elif isinstance(holder, Settings):
-            yield from holder.entries.values()
-        elif isinstance(holder, tuple) and not isinstance(holder, Command):
-            yield from _settings_in(holder)

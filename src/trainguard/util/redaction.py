@@ -96,7 +96,7 @@ class Secrets:
     def learn_from(self, text: str) -> None:
         """Remember the values that `text` gives to secret names."""
         for name, (start, end) in _named_values(text):
-            self._add_unless_ordinary(name, text[start:end].strip("\"'"))
+            self._add_unless_ordinary(name, text[start:end].strip("\"'").lstrip("*&!"))
 
     def learn(self, name: str, value: str) -> None:
         """Remember `value` if `name` is that of a secret."""
