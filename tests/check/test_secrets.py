@@ -46,6 +46,7 @@ SCRIPTS = [
     f"MINE={S} accelerate launch --multi_gpu --num_processes 16 train.py --mine {S}",
     f"deepspeed --num_gpus 16 train.py --deepspeed --mine {S}",
     f"{BAD} --output_dir o --max_steps 1 --bf16 true my.thing={S}",
+    f"llamafactory-cli train sft.yaml --mine={S}",
     # Text from a file.
     "torchrun --nproc_per_node 16 MINE=$(cat tok) train.py",
     "torchrun --nproc_per_node 2 --mine $(<tok) train.py",
@@ -61,6 +62,7 @@ def test_no_secret_is_printed(script, cli, write, monkeypatch):
     monkeypatch.setenv("CALLERS_SECRET", S)
     write("keys.env", f"export AWS_SECRET_ACCESS_KEY={S}")
     write("crlf.env", f"MINE={S}\r\n")
+    write("sft.yaml", "stage: sft\n")
     write("tok", f"{S}\n")
     write("pair", f"me {S}\n")
     for style in FORMATS:

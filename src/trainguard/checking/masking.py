@@ -152,8 +152,15 @@ def _misplaced_values(launch: Launch, known: KnownSettings) -> Iterator[str]:
         if equals and not name.startswith("-") and len(value) >= _SHORTEST_MISPLACED:
             if plain_name(name) not in known.names and word.text not in known.values:
                 yield value
+        elif index and _looks_random(value or name) and (value or name) not in known.values:
+            yield value or name
         elif index == 0 and len(name) >= _SHORTEST_MISPLACED and program_of(launch) == MASK:
             yield word.text
+
+
+def _looks_random(text: str) -> bool:
+    """Return whether a text is a long run of letters and digits, unlike a name or a path."""
+    return len(text) >= 12 and text.isalnum() and not (text.isalpha() or text.isdigit())
 
 
 def _values_in_file(text: str, arguments: set[str]) -> Iterator[str]:

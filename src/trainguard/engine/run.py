@@ -102,17 +102,23 @@ def _common_to_releases(
 def _completed(finding: Finding, source: Rule, launch: Launch) -> Finding:
     return finding._replace(
         rule=source.id,
-        message=shown(finding.message) + ("" if launch.live else _version_remark(finding, launch)),
+        message=shown(finding.message)
+        + ("" if launch.live else _version_remark(finding, source, launch)),
         fix=shown(finding.fix),
         origin=finding.origin if finding.origin.file else launch.origin,
         fatal=finding.fatal and source.stops,
     )
 
 
-def _version_remark(finding: Finding, launch: Launch) -> str:
-    """Say where the versions came from that the rule asked about, or that the finding names."""
+def _version_remark(finding: Finding, rule: Rule, launch: Launch) -> str:
+    """Say where the versions came from on which a finding may depend."""
     versions, text = launch.versions, f"{finding.message} {finding.fix}".lower()
     named = {*versions.consulted, *re.findall(_NAMED_RELEASE, text)}
+    if rule.judge is None:
+        # A framework's reader has judged the flags and keys by the table of the job's release.
+        named.update(
+            each for each in versions.packages if rule.id.startswith(each.split("-")[0] + "-")
+        )
     by_source: dict[str, list[str]] = {}
     for package in sorted(named):
         if version := versions.text(package):
@@ -121,4 +127,4 @@ def _version_remark(finding: Finding, launch: Launch) -> str:
         return ""
     facts = "; and ".join(f"{listed(packages)}, {source}" for source, packages in by_source.items())
     remedy = "" if "--assume" in facts else " If the job runs another version, pass --assume."
-    return f" This depends on {facts}.{remedy}"
+    return f" This was judged for {facts}.{remedy}"

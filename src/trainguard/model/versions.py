@@ -112,7 +112,7 @@ class Versions:
             for package, version in (assumed or {}).items()
         }
         self.installation = installation
-        # The packages on whose version an answer has depended. The engine clears and reads this.
+        # The packages whose version has been asked for. The engine clears and reads this.
         self.consulted: set[str] = set()
 
     def assuming(self, package: str, version: str, source: str = _FROM_OPTION) -> Versions:
@@ -173,6 +173,7 @@ class Versions:
         if known and not release(known.oldest) <= version <= release(known.newest):
             tested = f"{known.oldest} to {known.newest}"
             raise NotKnown(Unknown(f"{package} {text} is outside the tested {tested}", remedy))
+        self.consulted.add(package)
         return _span(text)
 
     def of(self, package: str) -> Version:
@@ -180,7 +181,6 @@ class Versions:
         oldest, newest = self.span(package)
         if oldest != newest:
             raise NotKnown(self._between_releases(package))
-        self.consulted.add(package)
         return newest
 
     def match(self, package: str, specifier: str) -> bool:
@@ -193,7 +193,6 @@ class Versions:
         numbered = release(self.text(package))
         if any(matches(each, specifier) != answer for each in (oldest, numbered)):
             raise NotKnown(self._between_releases(package))
-        self.consulted.add(package)
         return answer
 
     def _between_releases(self, package: str) -> Unknown:
