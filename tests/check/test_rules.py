@@ -1,7 +1,11 @@
 """Each core rule: launches that fire it, and near misses that draw no alarm at all."""
 
+import tracemalloc
+
 import pytest
 
+from tests.support.checking import job
+from tests.support.rule_cases import RuleCase, each_case
 from trainguard.builtin.rules import environment, program, rendezvous, topology, torchrun
 from trainguard.engine.rule import rules_in
 
@@ -220,8 +224,108 @@ def test_a_near_miss_is_silent(script, found):
     assert found(script) == []
 
 
-def test_every_rule_fires():
-    assert {name.split()[1] for name in FIRING} == {rule.id for rule in rules_in(*MODULES)}
+def case(rule, severity, script, wrong, right, **options):
+    """The near miss is the script with `wrong` replaced by `right`."""
+    files = {"old.py": PARSER, "ds.json": '{"train_micro_batch_size_per_gpu": 1}'}
+    fault, near_miss = (
+        job(each, files, **options) for each in (script, script.replace(wrong, right))
+    )
+    return RuleCase(rule, severity, fault, near_miss)
+
+
+TWO = "torchrun --nproc_per_node 2 t.py"
+TASKS = "export MASTER_ADDR=head WORLD_SIZE=2\nsrun bash -c 'RANK=$SLURM_PROCID " + DEEPSPEED + "'"
+CASES = [
+    case("ranks-exceed-gpus", "error", f"CUDA_VISIBLE_DEVICES=0 {TWO}", "=0", "=0,1"),
+    case(
+        "ranks-exceed-gpus",
+        "error",
+        f"CUDA_VISIBLE_DEVICES=0 {TWO}",
+        "=0",
+        "=0 NCCL_MULTI_RANK_GPU_ENABLE=1",
+    ),
+    case("ranks-exceed-gpus", "error", f"CUDA_VISIBLE_DEVICES=0 {TWO}", "CUDA", "HIP", gpu="H100"),
+    case(
+        "ranks-exceed-gpus",
+        "error",
+        f"CUDA_VISIBLE_DEVICES=0 {TWO}",
+        "=0",
+        "=0 HIP_VISIBLE_DEVICES=0,1",
+        gpu="MI300X",
+    ),
+    case("nodes-never-start", "error", batch(f"{C10D} t.py"), "torchrun", "srun torchrun"),
+    case(
+        "nodes-never-start",
+        "error",
+        batch(f"{STATIC} --node_rank 0 t.py", nodes=1).replace("head", "$(hostname)"),
+        "$(hostname)",
+        "head",
+    ),
+    case(
+        "nodes-never-meet",
+        "error",
+        batch(f"{STATIC} --node_rank 1 t.py", nodes=1).replace("head", "localhost"),
+        "localhost",
+        "head",
+    ),
+    case(
+        "launcher-repeated-on-node",
+        "error",
+        batch(f"srun {C10D} t.py", tasks=4),
+        "srun",
+        "srun -n 2 --ntasks-per-node 1",
+    ),
+    case("nodes-unused", "warning", batch(f"srun {C10D} t.py", nodes=4), "-N 4", "-N 2"),
+    case("node-rank-repeated", "error", batch(f'srun bash -c "{STATIC} {OWN} t.py"'), '"', "'"),
+    case("node-rank-out-of-range", "error", f"{STATIC} --node_rank 2 t.py", "rank 2", "rank 1"),
+    case("rendezvous-port-shared", "error", f"{PORT} &\n{PORT}", " &", ""),
+    case("visible-devices-invalid", "error", "CUDA_VISIBLE_DEVICES=0,0 torchrun t.py", ",0", ",1"),
+    case(
+        "nccl-loopback-interface",
+        "error",
+        batch(f"NCCL_SOCKET_IFNAME=lo srun {C10D} t.py"),
+        "=lo",
+        "=^lo",
+    ),
+    case("nccl-transport-disabled", "note", f"NCCL_P2P_DISABLE=1 {TWO}", "=1", "=0"),
+    case("cuda-launch-blocking", "note", f"CUDA_LAUNCH_BLOCKING=1 {TWO}", "=1", "=0"),
+    case("torchrun-not-a-script", "error", "torchrun python t.py", "python", ""),
+    case("local-rank-flag-refused", "error", f"{LEGACY} old.py", LEGACY, "torchrun"),
+    case(
+        "tasks-never-meet", "error", batch(TASKS.replace("head", "localhost")), "localhost", "head"
+    ),
+    case("task-rank-repeated", "error", batch(TASKS.replace("'", '"')), '"', "'"),
+    case("torchrun-invalid-arguments", "error", "torchrun --nnodes two t.py", "two", "1"),
+    case(
+        "torchrun-flag-after-script", "warning", "torchrun t.py --nnodes 1", "run", "run --nnodes 1"
+    ),
+    case("torchrun-ambiguous-script-flag", "note", "torchrun t.py --r 8", "t.py", "-- t.py"),
+]
+
+
+@each_case(CASES)
+def test_rule(case):
+    case.verify()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "torchrun --nnodes 29500000 --nproc_per_node 99999999999 --node_rank 0 t.py",
+        "accelerate launch --use_fsdp --fsdp_sharding_strategy HYBRID_SHARD --num_machines 29500000"
+        " --num_processes 236000000 --main_process_ip head t.py",
+        "#!/bin/bash\n#SBATCH -N 9999999 --gpus-per-node 9999999\n"
+        "srun torchrun --nproc_per_node gpu t.py $(scontrol show hostnames)",
+    ],
+)
+def test_a_huge_count_allocates_nothing_for_each_node(script, judge):
+    judge("torchrun t.py; accelerate launch t.py")  # imports are not counted
+    tracemalloc.start()
+    try:
+        assert judge(script).launches
+        assert tracemalloc.get_traced_memory()[1] < 20 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize(

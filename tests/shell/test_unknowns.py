@@ -222,3 +222,20 @@ def test_an_absent_file_is_certain_only_if_nothing_may_make_it(tmp_path):
 )
 def test_gpus_are_counted_where_their_names_do_not_matter(count, expected):
     assert line(launch(f"torchrun $({count})", gpus=4)) == expected
+
+
+@pytest.mark.parametrize("pattern", [r"^\s*use_vllm:\s*true", r"use_vllm *: *(true|yes)"])
+@pytest.mark.parametrize(("value", "ranks"), [("true", "7"), ("false", "8")])
+def test_grep_passes_over_a_long_line_that_cannot_match(pattern, value, ranks, tmp_path):
+    (tmp_path / "r.yaml").write_text(f"chat_template: {'x' * 50_000}\nuse_vllm: {value}\n")
+    script = f"N=8; if grep -qE '{pattern}' {tmp_path}/r.yaml; then N=7; fi; torchrun $N"
+    assert line(launch(script)) == ranks
+
+
+def test_an_unknown_value_is_described_without_an_invented_name():
+    word = launch("torchrun $(date | awk -f x)").words[1]
+    assert word.setting("x").unknown.reason == "the output of awk is not known before the job runs"
+
+
+def test_a_program_from_which_is_followed():
+    assert launch("$(which srun) -N2 $(which torchrun) t.py").placement.nodes.value == 2

@@ -24,7 +24,7 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
 @hookimpl
 def trainguard_read_input(document: Document, context: InputContext) -> bool | None:
     # The tests for a substring come first, so that other inputs pay for no import or pattern.
-    text = document.text.removeprefix("\ufeff")
+    text = document.text.removeprefix("\ufeff").replace("\r", "\n")
     if "#PBS" in text and "#SBATCH" not in text:
         from trainguard_jobs.readers import pbs
 

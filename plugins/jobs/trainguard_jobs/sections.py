@@ -39,6 +39,8 @@ class Peer(NamedTuple):
     name: str
     host: str | None
     launch: Launch
+    # The launch that is reported for all the nodes that run the same command.
+    reported: Launch
 
 
 @dataclass
@@ -64,6 +66,8 @@ class JobFacts:
     peers: Sequence[Peer] = ()
     # How many nodes run a launcher.
     launching_nodes: int | None = None
+    # A node that certainly starts no launcher.
+    idle_node: str | None = None
 
 
 JOB = Section[JobFacts]("jobs.job")

@@ -40,11 +40,6 @@ def trainguard_launchers() -> list[Launcher]:
         Launcher(
             ("accelerate launch", "accelerate-launch"), ("accelerate.commands",), ("--fsdp_config",)
         ),
-        Launcher(
-            ("deepspeed",),
-            ("deepspeed",),
-            ("--deepspeed", "--deepspeed_config", "--deepspeed-config"),
-        ),
     ]
 
 

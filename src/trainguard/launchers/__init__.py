@@ -1,6 +1,6 @@
 """What every launcher's reader shares."""
 
-from trainguard.launchers.addresses import is_loopback
+from trainguard.launchers.addresses import is_loopback, is_own_host
 from trainguard.launchers.devices import build_topology, visible_gpus
 from trainguard.launchers.python_command import invocation, launcher_arguments
 from trainguard.launchers.torchrun_flags import TORCHRUN_FLAGS
@@ -10,6 +10,7 @@ __all__ = [
     "build_topology",
     "invocation",
     "is_loopback",
+    "is_own_host",
     "launcher_arguments",
     "visible_gpus",
 ]

@@ -7,7 +7,7 @@ import re
 from typing import NamedTuple
 
 from trainguard.model.command import Command, Word
-from trainguard.model.holes import HOLE, mentions
+from trainguard.model.holes import HOLE
 
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?|\ufdd0\w*python\w*\ufdd1", re.IGNORECASE)
 
@@ -62,7 +62,4 @@ def launcher_arguments(command: Command, executable: str, *modules: str) -> tupl
         return None
     if found.is_module:
         return found.arguments if found.name in modules else None
-    # `$(which deepspeed)` is a hole that is named after the command.
-    if found.name == executable or mentions(found.name, f"the path of {executable}"):
-        return found.arguments
-    return None
+    return found.arguments if found.name == executable else None

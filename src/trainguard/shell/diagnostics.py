@@ -171,3 +171,14 @@ SLURM_STEP_EXCEEDS_JOB = diagnostic(
     `--nodes` and `--gres` from the step, and it uses everything that the job has.
     """,
 )
+
+MPIRUN_EXCEEDS_JOB = diagnostic(
+    "mpirun-exceeds-job",
+    "error",
+    """mpirun is told to start more tasks than fit on the job's nodes.
+
+    With `-npernode` or `--map-by ppr:N:node`, Open MPI refuses a count that needs more nodes than
+    the job has. The usual cause is `wc -l < $PBS_NODEFILE`, which counts slots and not hosts.
+    """,
+    evidence="Open MPI's manual on -npernode and ppr mapping",
+)

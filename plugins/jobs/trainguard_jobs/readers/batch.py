@@ -79,7 +79,8 @@ def job_set(root: Entry, manifest: Manifest) -> Workload:
     subdomain = spec["network"]["subdomain"].text or name
     entries = spec["replicatedJobs"].children
     replicas = [each["replicas"].count() for each in entries]
-    roles, counts = [], {}
+    roles = []
+    counts: dict[str, int] = {}
     for position, entry in enumerate(entries):
         job_spec, copies = entry["template"]["spec"], replicas[position]
         is_indexed = job_spec["completionMode"].text != "NonIndexed"
@@ -97,7 +98,7 @@ def job_set(root: Entry, manifest: Manifest) -> Workload:
             counts |= {f"{prefix}-{copy}": completions.value for copy in range(copies.value)}
         roles.append(Role(Container.main_of(job_spec["template"]), _product(copies, running), pods))
     names = None
-    if given_name and all(role.count.known for role in roles) and counts:
+    if given_name and all(role.replicas.known for role in roles) and counts:
         obstacle = None
         if spec["network"]["enableDNSHostnames"].value is False:
             obstacle = "enableDNSHostnames is false", "Remove enableDNSHostnames."

@@ -97,7 +97,7 @@ class ContainerReader:
         later = {*(each["name"].text for each in self._container.env), *pod.variables}
         for entry in self._container.env:
             name = entry["name"].text
-            value = self._expand(entry["value"].text, env, later, shell_follows=False)
+            value = self._expand(entry["value"].text, env, later, self._may_be_code(entry["value"]))
             if entry["valueFrom"]:
                 value = self._value_from(name, entry["valueFrom"], pod)
             env[name] = Setting(name, value, entry["value"].origin)
@@ -111,6 +111,11 @@ class ContainerReader:
             # These are the arguments of an entry point that cannot be seen.
             words = [Word("sh"), *words] if words[0].text == "-c" else []
         return NodeCommand(words, env, pod.host)
+
+    def _may_be_code(self, value: Entry) -> bool:
+        """Return whether a shell may expand a variable's value again, as `eval` does."""
+        has_eval = any("eval" in item.text for item in self._container.items)
+        return self._has_shell and (has_eval or " " in value.text)
 
     def report_unsplit_items(self) -> None:
         for item in self._unsplit:
@@ -174,6 +179,9 @@ class ContainerReader:
                 return "$"
             if found[1] and name in env:
                 value = str(env[name].raw)
+                for placeholder, reference in self.unexpanded.items() if shell_follows else ():
+                    if "(" not in reference.written:  # the shell will expand it after all
+                        value = value.replace(placeholder, reference.written)
                 return value if len(value) * text.count("$(") < _MAX_VALUE_LENGTH else hole(name)
             if found[1]:
                 return self._undefined(written, name, name in later)
@@ -203,7 +211,7 @@ class ContainerReader:
 
     def _leave(self, reference: Unexpanded) -> str:
         name = re.sub(r"\W", "", reference.written)
-        placeholder = described(f"the unexpanded {name}", 1 + reference.written.count("("))
+        placeholder = described(f"the unexpanded {name}", 1 + "({".find(reference.written[1]) % 3)
         self.unexpanded[placeholder] = reference
         return placeholder
 

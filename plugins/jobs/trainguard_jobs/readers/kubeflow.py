@@ -25,6 +25,10 @@ def pytorch_job(root: Entry, manifest: Manifest) -> Workload:
     _validate_pytorch_job(spec, specs, manifest)
     specs = {role: specs[role] for role in ("master", "worker") if role in specs}
     counts = {role: each["replicas"].count() for role, each in specs.items()}
+    if spec["elasticPolicy"]["metrics"] and "worker" in counts:
+        counts["worker"] = counts["worker"].holding(
+            Unknown("an autoscaler sets the number of pods")
+        )
     pods = total("replicas", list(counts.values())) if counts else spec["replicas"].count(0)
     count_text = pods.raw if pods.known else described("the number of pods")
     processes = spec["nprocPerNode"] or spec["elasticPolicy"]["nProcPerNode"]
@@ -73,8 +77,6 @@ def _elastic_variables(policy: Entry, worker: Entry, name: str) -> dict[str, Set
     least = policy["minReplicas"] or policy["maxReplicas"] or worker["replicas"]
     most = policy["maxReplicas"] or least
     nodes = f"{least.text or 1}:{most.text or 1}"
-    if policy["metrics"]:
-        nodes = described("the number of pods that the autoscaler starts")
     host = policy["rdzvHost"].text or f"{name}-worker-0"
     endpoint = f"{host}:{policy['rdzvPort'].text or _port(worker)}"
     backend = policy["rdzvBackend"]

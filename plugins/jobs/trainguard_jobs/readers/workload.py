@@ -47,7 +47,7 @@ class Manifest(NamedTuple):
 class Role(NamedTuple):
     container: Container
     # How many of its pods run at the same time.
-    count: Setting[int]
+    replicas: Setting[int]
     # A few of its pods. They include the first and the last.
     pods: Sequence[Pod]
 
@@ -81,11 +81,11 @@ def end_indexes(count: Setting[int]) -> list[int]:
 
 
 def read_workload(workload: Workload, manifest: Manifest) -> None:
-    roles = _merged([role for role in workload.roles if role.count.raw != 0])
+    roles = _merged([role for role in workload.roles if role.replicas.raw != 0])
     if not roles:
         manifest.context.not_checked(f"the {workload.kind} has no pods")
         return
-    pods = total("replicas", [role.count for role in roles])
+    pods = total("replicas", [role.replicas for role in roles])
     commands = " ".join(each.text for role in roles for each in role.container.items)
     uses_mpi = workload.uses_mpi or (pods.raw != 1 and re.search(r"\b(sshd|mpirun)\b", commands))
     scheduler = Scheduler(
@@ -104,7 +104,7 @@ def read_workload(workload: Workload, manifest: Manifest) -> None:
             placement = placement._replace(
                 spawner=None if pods.raw == 1 else "Kubernetes",
                 allocated_nodes=pods,
-                nodes=role.count,
+                nodes=role.replicas,
                 accompanied=len(roles) > 1,
             )
         if workload.kind == "Job" and manifest.distributed_jobs() > 1:
@@ -130,7 +130,7 @@ def _merged(roles: list[Role]) -> list[Role]:
     ):
         return roles
     pods = [pod for role in roles for pod in role.pods]
-    return [Role(roles[0].container, total("replicas", [role.count for role in roles]), pods)]
+    return [Role(roles[0].container, total("replicas", [role.replicas for role in roles]), pods)]
 
 
 def _group(workload: Workload, role: Role, placement: Placement, reader: ContainerReader) -> Group:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import combinations
 
 from trainguard.api import Finding, Launch, error, rule, warning
+from trainguard.launchers import is_loopback, is_own_host
 from trainguard_jobs.sections import JOB, Peer, PodNames
 
 
@@ -25,17 +26,29 @@ def job_nodes_disagree(launch: Launch) -> Iterable[Finding]:
     The launchers then wait for each other until they time out.
     """
     facts = launch[JOB]
+    if facts.idle_node and (nodes := launch.topology.nodes).value > 1:
+        message = f"{nodes} makes the launcher wait for other nodes, but {facts.idle_node} never "
+        yield error(f"{message}starts it. The job hangs.", "Start it on every node.", nodes)
     # Launchers that expect fewer nodes may form several independent trainings.
-    if any(peer.launch.topology.nodes.raw == facts.launching_nodes for peer in facts.peers):
-        for one, other in combinations(facts.peers, 2):
-            if finding := next(_conflicts(launch, one, other), None):
-                yield finding
-                return
+    is_one_training = any(p.launch.topology.nodes.raw == facts.launching_nodes for p in facts.peers)
+    for one, other in combinations(facts.peers, 2):
+        compare = is_one_training or _share_address(one, other)
+        if compare and (finding := next(_conflicts(launch, one, other), None)):
+            yield finding
+            return
+
+
+def _share_address(one: Peer, other: Peer) -> bool:
+    mine, theirs = one.launch.topology.rendezvous, other.launch.topology.rendezvous
+    if not (mine and theirs and mine.port.known and isinstance(mine.address.raw, str)):
+        return False
+    is_same = (mine.address.raw, mine.port.raw) == (theirs.address.raw, theirs.port.raw)
+    return is_same and not is_loopback(mine.address.raw) and not is_own_host(mine.address.raw)
 
 
 def _conflicts(launch: Launch, one: Peer, other: Peer) -> Iterator[Finding]:
     first, second = one.launch.topology, other.launch.topology
-    mine, theirs, main = first.rendezvous, second.rendezvous, launch.topology.rendezvous
+    mine, theirs, main = first.rendezvous, second.rendezvous, other.reported.topology.rendezvous
     if not (mine and theirs and main):
         return
     hang = "The rendezvous never completes, so the job hangs."
@@ -50,14 +63,16 @@ def _conflicts(launch: Launch, one: Peer, other: Peer) -> Iterator[Finding]:
         fix = f"Set {theirs.address.name} to {launch.placement.scheduler.first_node}."
         yield error(message, fix, theirs.address)
     rank, nodes = theirs.node_rank, second.nodes
-    # If no node of the launch has a rank of its own, node-rank-repeated reports it.
-    is_reported = launch.placement.nodes.raw != 1 and not main.node_rank.varies
+    # If all the nodes that run one command have the same rank, node-rank-repeated reports it.
+    is_reported = other.reported.placement.nodes.raw != 1 and not main.node_rank.varies
     if theirs.backend.raw != "static" or not (rank.known and nodes.known) or is_reported:
         return
     fix = f"Number the nodes from 0 to {nodes.value - 1} in {rank.name}."
-    if rank.raw == mine.node_rank.raw:
+    if rank.raw == mine.node_rank.raw and nodes.value > 1:
         yield error(f"{one.name} and {other.name} both get {rank}. {hang}", fix, rank)
     elif rank.value >= nodes.value:
+        if nodes.value < (count := launch[JOB].launching_nodes or 0):
+            fix = f"Set {nodes.name} to {count}, the number of nodes that run it."
         yield error(f"{other.name} gets {rank}, which is too high for {nodes}. {hang}", fix, rank)
 
 

@@ -198,14 +198,22 @@ def launcher_repeated_on_node(launch: Launch) -> Iterable[Finding]:
     if not (rendezvous and placement.spawner) or placement.tasks_per_node.value < 2:
         return
     tasks, nodes, port = placement.tasks_per_node, launch.topology.nodes, rendezvous.port
-    # Each task may play the part of a node, with its share of the GPUs.
-    if placement.nodes.value * tasks.value <= nodes.value or _tasks_work_apart(launch):
+    if _tasks_work_apart(launch):
         return
     start = (
         f"{tasks} makes {placement.spawner} start {tasks.value} copies of "
         f"{launch.tool or launch.launcher} on each node."
     )
     fix = f"{placement.scheduler.one_task_per_node}. The launcher starts the node's ranks itself."
+    if placement.nodes.value * tasks.value <= nodes.value:
+        # Each task may play the part of a node, if it uses only its share of the GPUs.
+        ranks, gpus = launch.topology.ranks_per_node, placement.gpus_per_node
+        is_shared = ranks.known and gpus.known and not placement.gpus_per_task
+        if is_shared and ranks.value <= gpus.value < ranks.value * tasks.value:
+            count = ranks.value * tasks.value
+            outcome = f"Together they start {count} ranks on {counted(gpus.value, 'GPU')}."
+            yield error(f"{start} {outcome}", f"{fix} Count each host once in {nodes.name}.", tasks)
+        return
     # On one node, Accelerate finds a free port, and so does a torchrun that is given no port.
     fixed = rendezvous.backend.raw == "static" and port.given and port.raw != 0
     if nodes.value > 1 or rendezvous.needs_port or (fixed and TORCHRUN in launch):

@@ -18,6 +18,8 @@ _GPU_COUNT = r"import torch ?[;\n] ?print\(torch\.cuda\.device_count\(\)\);?"
 
 def hostname(shell: Shell, words: list[str]) -> Status:
     name = shell.host if len(words) == 1 else shell.session.result(OWN_ADDRESS, shell.host, *words)
+    # `hostname -I` may list several addresses, but scripts take only the first.
+    shell.session.single_words.add(name)
     shell.print(name, "\n")
     return True
 

@@ -6,8 +6,10 @@ import re
 from typing import TYPE_CHECKING
 
 from trainguard.model.command import UNKNOWN_NODE_COUNT
+from trainguard.model.findings import error
 from trainguard.model.holes import HOLE
 from trainguard.model.settings import Setting, Unknown
+from trainguard.shell import diagnostics
 from trainguard.shell.commands.options import names
 from trainguard.shell.commands.slurm.job import export_count
 from trainguard.shell.commands.slurm.layout import counted, lay_out, requested_nodes
@@ -48,6 +50,9 @@ def mpirun(shell: Shell, words: list[str]) -> Status:
         total = sum(int(slots) for _, slots in hosts)
         options["ntasks"] = Setting(f"the slots of {listed.name}", str(total), listed.origin)
     nodes = _nodes(shell, options, hosts)
+    if _exceeds_job(shell, options, nodes):
+        nodes = shell.placement.allocated_nodes
+        del options["ntasks"]
     layout = lay_out(options, nodes)
     if not options.keys() & {"ntasks", "ntasks-per-node"} or "hidden" in options:
         unknown = Unknown("how many ranks mpirun starts depends on the slots of its hosts")
@@ -89,6 +94,25 @@ def mpirun(shell: Shell, words: list[str]) -> Status:
             export_count(task, Setting("node", Unknown("")), "SLURM_NODEID", "SLURM_PROCID")
 
     return run_tasks(shell, command, placement, prepare)
+
+
+def _exceeds_job(shell: Shell, options: Options, nodes: Setting[int]) -> bool:
+    """Report a count of tasks that needs more nodes than the batch job has."""
+    allocated, limit = shell.placement.allocated_nodes, options.get("ntasks-per-node")
+    # MPICH's -ppn starts again at the first host, but Open MPI's options are a hard limit.
+    if not limit or limit.name.endswith(("ppn", "perhost")) or not shell.placement.batch:
+        return False
+    if "ntasks" not in options or not (nodes.known and allocated.known):
+        return False
+    if nodes.value <= allocated.value:
+        return False
+    message = (
+        f"{options['ntasks']} with {limit.raw} per node needs {nodes.value} nodes, but {allocated} "
+        f"gives the job only {allocated.value}. mpirun fails."
+    )
+    fix = "Lower the count. If it comes from a node file, count only the distinct lines."
+    shell.session.report(diagnostics.MPIRUN_EXCEEDS_JOB, error(message, fix, options["ntasks"]))
+    return True
 
 
 def _parse(words: list[str]) -> tuple[Options, dict[str, str], list[str]]:

@@ -177,7 +177,10 @@ def unknown_result(shell: Shell, words: list[str]) -> Status:
         label = shown(words[0]).partition("=")[0].rpartition("/")[2].lower()[:40]
         inputs = (*words, shell.input.text, shell.state.files.cwd, shell.session.origin)
         phrase = f"the path of {words[-1]}" if label == "which" else f"the output of {label}"
-        shell.print(shell.session.result(phrase, *inputs), "\n")
+        result = shell.session.result(phrase, *inputs)
+        if label == "which" and len(words) == 2:
+            shell.session.program_paths[result] = words[1]
+        shell.print(result, "\n")
     return None
 
 

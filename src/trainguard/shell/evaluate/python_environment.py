@@ -54,7 +54,7 @@ def conda_named(shell: Shell, name: str) -> PythonEnvironment:
     if home := value("HOME"):
         roots += [os.path.join(home, each) for each in _CONDA_ROOTS]
     if shell.state.conda_root and not os.path.isdir(shell.state.conda_root):
-        roots = folders = []  # the script uses an installation that is not on this machine
+        roots, folders = [], []  # the script uses an installation that is not on this machine
     if name == "base":
         candidates = [root for root in roots[:3] if root]
     else:
@@ -83,7 +83,7 @@ def of_command(shell: Shell, program: str) -> PythonEnvironment:
     """Return the environment of a command whose first word is `program`."""
     if "/" in program and not program.endswith(".py"):
         return at_prefix(shell, _two_up(program) or ".")
-    if HOLE.fullmatch(program) and "<the path of" not in shown(program):
+    if HOLE.fullmatch(program):
         return unseen(shell, f"the environment of {shown(program)}, which is not known")
     path = shell.state.scalar("PATH") or ""
     if path == shell.state.search_path:

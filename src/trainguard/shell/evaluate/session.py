@@ -58,6 +58,8 @@ class Session:
         self.choices: dict[str, Sequence[str]] = {}
         # Holes that are known to be one word each, such as the names of nodes.
         self.single_words: set[str] = set()
+        # The program that each hole from `which` stands for.
+        self.program_paths: dict[str, str] = {}
         # The contents of the files that the script has read.
         self.file_texts: dict[str, None] = {}
         self.absent_variables: set[str] = set()

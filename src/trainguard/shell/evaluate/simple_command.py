@@ -17,7 +17,7 @@ from trainguard.shell.evaluate.branches import Status, fork, landing
 from trainguard.shell.evaluate.state import Variable
 from trainguard.shell.syntax import typos
 from trainguard.shell.syntax.nodes import Simple, Substitution
-from trainguard.shell.syntax.text import Unsupported, cut
+from trainguard.shell.syntax.text import Unsupported, cut, origin_of, placed
 
 if TYPE_CHECKING:
     from trainguard.shell.evaluate.interpreter import Shell
@@ -110,6 +110,8 @@ def execute(shell: Shell, words: list[str]) -> Status:
     shell.session.budget.step()
     if re.match(r"[A-Za-z_][A-Za-z0-9_]*=", words[0]):
         return _execute_assignment(shell, words)
+    if has_hole(words[0]) and words[0] in shell.session.program_paths:
+        words = [placed(shell.session.program_paths[words[0]], origin_of(words[0])), *words[1:]]
     name = words[0].rpartition("/")[2]
     if has_hole(name):
         return _execute_unknown(shell, words)

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from trainguard.launchers.addresses import is_own_host
 from trainguard.model.command import Command, Placement, Word
+from trainguard.model.holes import described, has_hole
 from trainguard.model.settings import Setting, Settings
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.evaluate.simple_command import execute
 
 if TYPE_CHECKING:
     from trainguard.shell.evaluate.interpreter import Shell
+
+_LAST_HOST = described("the name of the last node")
 
 
 def run_tasks(
@@ -44,7 +48,7 @@ def run_first_and_last(
         with shell.subshell() as last:
             last.placement, last.output = placement, None
             if placement.nodes.raw != 1:
-                last.host = session.result("the name of the last node")
+                last.host = _LAST_HOST
             run(last, True)
         shell.state = after
         session.commands[start:] = _compare(
@@ -77,7 +81,7 @@ def _mark_words(words: tuple[Word, ...], others: Sequence[Word]) -> tuple[Word, 
     if texts == [each.text for each in words]:
         return words
     if len(words) == len(others):
-        differs = [word.text != text for word, text in zip(words, texts, strict=True)]
+        differs = [_differ(word.text, text) for word, text in zip(words, texts, strict=True)]
     else:
         # A word is the same if it follows the same word.
         pairs = set(zip(["", *texts], texts, strict=False))
@@ -87,9 +91,18 @@ def _mark_words(words: tuple[Word, ...], others: Sequence[Word]) -> tuple[Word, 
     return tuple(word._replace(varies=True) if varies else word for word, varies in marked)
 
 
+def _differ(first: str, last: str) -> bool:
+    """The first node may use its own name where the others use an unknown name for it."""
+    if is_own_host(first) and has_hole(last) and not is_own_host(last) and _LAST_HOST not in last:
+        return False
+    return first != last
+
+
 def _mark_env(env: Settings, other: Settings) -> Settings:
     for name, each in env.entries.items():
         last = other.entries.get(name)
-        if last is not each and (last is None or last.raw != each.raw or last.varies):
+        if last is not each and (
+            last is None or _differ(str(each.raw), str(last.raw)) or last.varies
+        ):
             env[name] = Setting(each.name, each.raw, each.origin, given=each.given, varies=True)
     return env

@@ -46,7 +46,7 @@ def with_resources(placement: Placement, options: Options, layout: Layout) -> Pl
     """Return the placement with the host memory and the GPU type that the options ask for."""
     memory = placement.memory_per_node
     cpus = counted(options, "cpus-per-task")
-    factors = {
+    factors: dict[str, list[object]] = {
         "mem": [1],
         "mem-per-gpu": [placement.gpus_per_node.raw],
         "mem-per-cpu": [cpus and cpus.raw, layout.tasks_per_node.raw],
