@@ -307,6 +307,7 @@ def single_job(name, rank):
         pytorch_job(pod("eval $CMD", env={"CMD": "torchrun --node_rank $RANK train.py"})),
         pytorch_job(no_shell("--nnodes=$(N)", envFrom=[{"configMapRef": {"name": "elsewhere"}}])),
         pytorch_job(None, no_shell("--nnodes=3"), 2, elasticPolicy={"metrics": [{}]}),
+        pytorch_job(pod("accelerate launch --multi_gpu --num_processes 8 train.py")),
         train_job("mpirun torchrun train.py", runtime="deepspeed-distributed"),
         volcano_job(pod("mpirun -np 16 --host $VC_WORKER_HOSTS python train.py"), "mpi"),
         sky_task(f"{HEAD}python prepare.py\ntorchrun --nnodes 2 {C10D}", {"H100": 4}),

@@ -35,12 +35,7 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
 
 @hookimpl
 def trainguard_launchers() -> list[Launcher]:
-    return [
-        Launcher(("torchrun",), ("torch.distributed",)),
-        Launcher(
-            ("accelerate launch", "accelerate-launch"), ("accelerate.commands",), ("--fsdp_config",)
-        ),
-    ]
+    return [Launcher(("torchrun",), ("torch.distributed",))]
 
 
 @hookimpl(trylast=True)

@@ -79,7 +79,7 @@ def looks_like_training(program: Command) -> bool:
 
 def is_launch(launch: Launch) -> bool:
     """Whether something other than a name shows that a command is a training job."""
-    recognized = launch.frameworks or launch.reader_findings or launch.noticed or launch.tool
+    recognized = launch.frameworks or launch.reader_findings or launch.tool
     if recognized or launch.launcher not in ("python", launch.placement.spawner):
         return True
     placement = launch.placement
