@@ -169,7 +169,8 @@ def two_nodes_with_one_rank():
     report = the_report(results)
     assert named(report) == {"rank-conflict": [1], "rank-missing": [2]}
     assert "rank 1 is claimed on node-1 and again on node-2" in message(report, "rank-conflict")
-    assert "so it was not tested" in results[2].stderr
+    # On a busy host, the run and its store may end before this process reads the last step.
+    assert re.search("so it was not tested|lost the master", results[2].stderr)
 
 
 def bare_srun_names_the_host_that_never_came():

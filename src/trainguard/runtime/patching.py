@@ -62,10 +62,10 @@ class _GuardedFunction:
     that inspect it would find no arguments. This object forwards every attribute instead.
     """
 
-    __slots__ = ("__weakref__", "_patch")
-
     def __init__(self, patch: Patch) -> None:
         object.__setattr__(self, "_patch", patch)
+        # `help` reads this attribute without going through `__getattribute__`.
+        object.__setattr__(self, "__doc__", patch.function.__doc__)
 
     @hidden_from_warnings
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import os
 import pickle
+import pydoc
 import shutil
 import sys
 import threading
@@ -249,6 +250,7 @@ def inspects_and_pickles_guarded_functions(_rank):
             inspect.getfile(function),
             inspect.getsource(function),
             inspect.isfunction(function),
+            pydoc.getdoc(function),
             sorted(vars(function)),
             pickle.dumps(function).hex(),
         ]
