@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
-from trainguard.hookspecs import Framework, hookimpl
+from trainguard.hookspecs import Framework, Launcher, hookimpl
 
 if TYPE_CHECKING:
-    from trainguard.api import Command, Document, Launch, Rule
+    from trainguard.api import Command, Document, InputContext, Launch, Rule
 
 BUILDS_ON = ("transformers",)
 
@@ -27,13 +27,23 @@ def trainguard_frameworks() -> list[Framework]:
 
 
 @hookimpl
-def trainguard_read_config(document: Document, launch: Launch) -> bool | None:
+def trainguard_launchers() -> list[Launcher]:
+    from trainguard_recipes.recognition import read_commands
+
+    modules = ("axolotl.cli", "llamafactory.", "swift.cli", "trl.scripts")
+    return [Launcher(read_commands(), modules, ("--config", "--accelerate_config"))]
+
+
+@hookimpl
+def trainguard_read_input(document: Document, context: InputContext) -> bool | None:
     from trainguard_recipes.recognition import tool_of_recipe, top_level_keys
 
     keys = top_level_keys(document.text)
     if (tool := tool_of_recipe(keys)) is None:
         return None
-    importlib.import_module(f"trainguard_recipes.readers.{tool}").read_lone(document, launch, keys)
+    from trainguard_recipes.readers.lone import read_recipe
+
+    read_recipe(document, context, tool, keys)
     return True
 
 
@@ -70,7 +80,7 @@ def trainguard_read_launcher(command: Command, launch: Launch) -> bool | None:
 def trainguard_read_program(launch: Launch) -> None:
     from trainguard_recipes.readers.programs import read_program
 
-    if launch.program is not None and launch.program.words:
+    if launch.program is not None and launch.program.words and not launch.is_lone_config:
         read_program(launch, launch.program)
 
 

@@ -44,7 +44,8 @@ _MODULES = {
     "axolotl.cli.main": "axolotl",
 }
 
-_TRAINER_KEYS = {
+_TRL_KEYS = {
+    "dataset_name",
     "output_dir",
     "learning_rate",
     "per_device_train_batch_size",
@@ -52,7 +53,19 @@ _TRAINER_KEYS = {
     "gradient_accumulation_steps",
     "lr_scheduler_type",
 }
-_SWIFT_KEYS = {"tuner_type", "train_type", "sft_type", "rlhf_type", "ENV", "split_dataset_ratio"}
+_AXOLOTL_KEYS = {"datasets", "micro_batch_size", "sequence_len", "adapter", "learning_rate"}
+_LLAMAFACTORY_KEYS = {"stage", "finetuning_type", "cutoff_len", "template", "lora_target"}
+_SWIFT_KEYS = {
+    "tuner_type",
+    "train_type",
+    "sft_type",
+    "rlhf_type",
+    "ENV",
+    "split_dataset_ratio",
+    "attn_impl",
+    "freeze_vit",
+    "tensor_model_parallel_size",
+}
 
 
 class ToolCommand(NamedTuple):
@@ -81,22 +94,48 @@ def tool_command(command: Command) -> ToolCommand | None:
     return None
 
 
+def read_commands() -> tuple[str, ...]:
+    """Return the commands whose settings are read, such as "swift sft"."""
+    return tuple(
+        f"{name} {subcommand}"
+        for name, (reader, subcommands) in _COMMANDS.items()
+        for subcommand in subcommands
+        if reader
+    )
+
+
 def top_level_keys(text: str) -> frozenset[str]:
     """Find the keys without a parser, so that a file with a syntax error is still recognized."""
-    if text.lstrip("\ufeff \t\r\n").startswith("{"):
-        return frozenset(re.findall(r'"(\w+)"\s*:', text))
-    return frozenset(re.findall(r"""(?m)^\ufeff?["']?(\w+)["']?[ \t]*:(?=\s|$)""", text))
+    text = text.lstrip("\ufeff")
+    first = re.search(r"(?m)^(?!---|%YAML)([ \t]*)([^#\s].*)", text)
+    if first is None or text.startswith("#!"):
+        return frozenset()
+    if first[2].startswith("{"):
+        return _json_keys(text)
+    key = r"""["']?([\w.-]+)["']?[ \t]*:(?=\s|$)"""
+    if not re.match(key, first[2]):
+        return frozenset()
+    return frozenset(re.findall(rf"(?m)^{first[1]}{key}", text))
+
+
+def _json_keys(text: str) -> frozenset[str]:
+    keys, depth = set(), 0
+    for name, colon, bracket in re.findall(r'"((?:[^"\\\n]|\\.)*)"?(\s*:)?|([{}])', text):
+        depth += {"{": 1, "}": -1}.get(bracket, 0)
+        if colon and depth == 1:
+            keys.add(name)
+    return frozenset(keys)
 
 
 def tool_of_recipe(keys: frozenset[str]) -> str | None:
     """Return the reader for a file with these keys, if it is a recipe for training."""
-    if "base_model" in keys and keys & {"datasets", "micro_batch_size", "sequence_len"}:
+    if "base_model" in keys and len(keys & _AXOLOTL_KEYS) > 1:
         return "axolotl"
-    if "model_name_or_path" in keys and keys & {"stage", "finetuning_type", "cutoff_len"}:
-        trains = keys & {"stage", "do_train", "learning_rate"}
-        return "llamafactory" if trains else None
-    if {"model", "dataset"} <= keys and keys & _SWIFT_KEYS and "swift_version" not in keys:
-        return "swift"
-    if "model_name_or_path" in keys and len(keys & {"dataset_name", *_TRAINER_KEYS}) > 1:
+    if "model_name_or_path" in keys and len(keys & _LLAMAFACTORY_KEYS) > 1:
+        return "llamafactory" if keys & {"stage", "do_train", "learning_rate"} else None
+    if {"model", "dataset"} <= keys and keys & _SWIFT_KEYS:
+        # ms-swift saves its arguments beside each checkpoint, and its Ray mode has other keys.
+        return None if keys & {"swift_version", "model_info", "rollout", "train"} else "swift"
+    if "model_name_or_path" in keys and len(keys & _TRL_KEYS) > 1:
         return "trl"
     return None

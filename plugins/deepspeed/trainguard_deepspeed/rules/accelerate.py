@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from trainguard.api import Finding, Launch, Setting, Settings, error, listed, rule, warning
-from trainguard_accelerate.sections import ACCELERATE_FLAGS, ACCELERATE_YAML
+from trainguard_accelerate.sections import ACCELERATE, ACCELERATE_FLAGS, ACCELERATE_YAML
 from trainguard_accelerate.sections import uses_deepspeed as uses_accelerate_plugin
 from trainguard_deepspeed.config import BATCH, CONFIG, MICRO
 from trainguard_deepspeed.phases import ONCE_COMPLETE
@@ -30,7 +30,8 @@ def yaml_beside_file(launch: Launch) -> Iterable[Finding]:
     named = trainer_config(launch)
     if not (named and named.given):
         named = accelerate_config_file(launch)
-    if not named or not uses_accelerate_plugin(launch):
+    # The launcher tells the workers about these keys only if it is itself in DeepSpeed mode.
+    if not named or not launch[ACCELERATE].use_deepspeed.value:
         return
     keys = [f"deepspeed_config.{name}" for name in (*ACCELERATE_OPTIONS, "mixed_precision")]
     clashes = [yaml[key] for key in keys if key in yaml]

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from trainguard.api import (
     ConfigFile,
     Document,
     Files,
+    Finding,
     FlagProblem,
     Launch,
     NotKnown,
@@ -64,12 +65,17 @@ _MOST_NAMED = 5
 class Fate(NamedTuple):
     """What happens to a job that has an unknown key. `outcome` completes "..., so ..."."""
 
-    stops: bool
+    severity: Callable[..., Finding]
     outcome: str
 
 
-REFUSED = Fate(True, "the job stops when it reads its arguments")
-DROPPED = Fate(False, "it is dropped and the job trains without it")
+REFUSED = Fate(error, "the job stops when it reads its arguments")
+DROPPED = Fate(warning, "it is dropped and the job trains without it")
+# The user has allowed unknown keys, so only one that looks like a mistake is worth a warning.
+TOLERATED = Fate(note, DROPPED.outcome)
+
+# For a recipe that is checked alone: the module that would run it, and that module's arguments.
+LoneProgram = tuple[str, list[Word]]
 
 
 class Arguments:
@@ -126,10 +132,9 @@ class Arguments:
             if key not in self.schema.facts:
                 leftovers.append(setting)
                 continue
-            if self.launch.is_lone_config and re.search(_PLACEHOLDER, str(setting.raw)):
-                # Something fills in a template before the job reads it.
+            if is_placeholder(self.launch, setting.raw):
                 reason = Unknown(f"{key} holds a placeholder", "check the rendered file")
-                setting = setting.holding(reason) if isinstance(setting.raw, str) else setting
+                setting = setting.holding(reason)
             if setting.known and setting.raw is not None:
                 setting, fault = convert(key, setting, self.schema)
                 if fault:
@@ -143,6 +148,9 @@ class Arguments:
         parsed = parse_flags(words, table.flags, abbreviations=True)
         leftovers = [*parsed.unrecognized, *parsed.rest]
         for word, cause in parsed.malformed:
+            if cause.startswith("could match"):  # a prefix of several flags is none of them
+                leftovers.append(word)
+                continue
             if not self.schema.doubt:
                 message = f"{name_of(word)} {cause}, so {REFUSED.outcome}."
                 fix = f"Write {name_of(word)} in full, followed by its value."
@@ -176,12 +184,11 @@ class Arguments:
             self.reject(Setting(name_of(word), True, word.origin), fate)
         if words and not flags and not self.schema.unseen and not self.settings.gap:
             stray = words[0]
-            if not has_hole(stray.text):
+            # The shell reader reports a space after a backslash.
+            if not (has_hole(stray.text) or stray.text.isspace()):
                 message = f"The word '{stray.text}' belongs to no flag, so {fate.outcome}."
                 fix = "Remove it, or put it in quotes together with the value before it."
-                if not stray.text.strip():
-                    fix = "Remove the space after the backslash, or the empty argument."
-                finding = (error if fate.stops else warning)(message, fix, stray.origin)
+                finding = fate.severity(message, fix, stray.origin)
                 self.launch.report(UNKNOWN_KEY, finding)
 
     def reject(self, setting: Setting[Any], fate: Fate) -> None:
@@ -199,7 +206,8 @@ class Arguments:
             fix = f"Remove {name}, or install a release that has it."
         if schema.doubt is None:
             message = f"{schema.release} does not know {name}, so {fate.outcome}."
-            severity = error if fate.stops else warning
+            is_mistake = fate is TOLERATED and (history or meant)
+            severity = warning if is_mistake else fate.severity
         elif schema.was_removed(key) or (meant and not renamed and not _extends(key, meant)):
             exception = "the script defines it" if schema.unseen else "the job's release has it"
             message = f"{self.title} does not know {name}. Unless {exception}, {fate.outcome}."
@@ -233,6 +241,15 @@ class Arguments:
                 reason = f"the job's release may lack some of these settings: {doubt.reason}"
                 self.launch.unread.append(doubt._replace(reason=reason))
         return settings
+
+
+def is_placeholder(launch: Launch, value: object) -> bool:
+    """A lone file may be a template that something fills in before the job reads it."""
+    return launch.is_lone_config and isinstance(value, str) and bool(re.search(_PLACEHOLDER, value))
+
+
+def path_word(document: Document) -> Word:
+    return Word(document.start.file or "", document.start)
 
 
 def name_of(flag: Word) -> str:

@@ -9,6 +9,7 @@ from trainguard.api import (
     Command,
     ConfigFile,
     Document,
+    Files,
     Flag,
     Launch,
     NotKnown,
@@ -21,7 +22,7 @@ from trainguard.api import (
 )
 from trainguard_deepspeed.sections import EmbeddedConfig
 from trainguard_recipes.diagnostics import MISPLACED_ARGUMENT, UNKNOWN_KEY
-from trainguard_recipes.readers.arguments import DROPPED, Arguments, keys_in
+from trainguard_recipes.readers.arguments import DROPPED, Arguments, LoneProgram, keys_in, path_word
 from trainguard_recipes.readers.hand_over import (
     hand_over,
     implied_by,
@@ -34,6 +35,7 @@ from trainguard_recipes.readers.values import by_pydantic
 from trainguard_recipes.releases import AXOLOTL_RELEASES, behaves_since
 from trainguard_recipes.sections import AXOLOTL, ToolSettings
 
+MODULE = "axolotl.cli.train"
 # The options of the command that are not keys of the recipe.
 OWN_SWITCHES = ("debug", "debug_text_only", "shard")
 OWN_OPTIONS = ("debug_num_examples", "prompter")
@@ -90,12 +92,17 @@ def read_program(launch: Launch, program: Command) -> None:
     _read(launch, opener, config, flags)
 
 
-def read_lone(document: Document, launch: Launch, keys: frozenset[str]) -> None:
+def command_for(launch: Launch, path: str, keys: frozenset[str]) -> list[str]:
+    return ["axolotl", "train", path]
+
+
+def read_lone(document: Document, launch: Launch, _: Files, keys: frozenset[str]) -> LoneProgram:
     arguments = Arguments(launch, Schema(launch, AXOLOTL_RELEASES, ["train"]), document.start)
     config = None
     with arguments.unless_unknown():
         config = arguments.load(document)
     _read(launch, arguments, config, {})
+    return MODULE, [path_word(document)]
 
 
 def _read(
@@ -246,6 +253,11 @@ def _fsdp(arguments: Arguments) -> dict[str, Setting[Any]]:
     words = " ".join(map(str, modes.raw)) if isinstance(modes.raw, list) else None
     if version.raw == 2 or not words:
         words = "full_shard" + " auto_wrap" * ("auto_wrap_policy" in options)
+    # axolotl applies these itself, and the Trainer has no such keys.
+    if options.pop("offload_params", None):
+        words += " offload"
+    for key in ("cpu_offload_pin_memory", "final_state_dict_type", "mixed_precision_policy"):
+        options.pop(key, None)
     return {
         "fsdp": (modes if modes.given else block).holding(words),
         "fsdp_config": implied_by(block, lambda: {**options, "fsdp_version": version.value}),

@@ -20,7 +20,7 @@ from trainguard.api import (
     warning,
 )
 from trainguard_recipes.diagnostics import MISPLACED_ARGUMENT, NODES_APART, UNKNOWN_KEY
-from trainguard_recipes.readers.axolotl import OWN_OPTIONS, OWN_SWITCHES
+from trainguard_recipes.readers.axolotl import MODULE, OWN_OPTIONS, OWN_SWITCHES
 from trainguard_recipes.readers.launcher_line import (
     accelerate_knows,
     split_at_flags,
@@ -31,7 +31,6 @@ from trainguard_recipes.readers.launcher_line import (
 from trainguard_recipes.readers.schema import Schema
 from trainguard_recipes.releases import AXOLOTL_RELEASES
 
-_MODULE = "axolotl.cli.train"
 _LAUNCHERS = {"accelerate": "accelerate launch", "torchrun": "torchrun", "python": "python"}
 
 
@@ -57,7 +56,7 @@ def expand(command: Command, _: str, words: Sequence[Word], launch: Launch) -> C
         flags = []
     elif launcher == "torchrun":
         flags += _rendezvous_defaults(launch, command, flags)
-    return start(command, launcher, flags, _MODULE, [path, *overrides])
+    return start(command, launcher, flags, MODULE, [path, *overrides])
 
 
 def _click_options(schema: Schema, words: Sequence[Word]) -> dict[str, Flag]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from trainguard.api import Launch, Setting, Settings, derive
 from trainguard_recipes.readers.arguments import Arguments
-from trainguard_transformers.sections import RECIPE, ModelOptions, Recipe
+from trainguard_transformers.sections import RECIPE, TRANSFORMERS_RELEASES, ModelOptions, Recipe
 
 
 def hand_over(
@@ -27,8 +27,8 @@ def hand_over(
 
 def trainer_fields(arguments: Arguments) -> dict[str, Setting[Any]]:
     """Return the settings of a tool that uses the Trainer's own names."""
-    entries = arguments.settings.entries.items()
-    return {key: setting for key, setting in entries if arguments.schema.is_trainer_field(key)}
+    fields = TRANSFORMERS_RELEASES.of(arguments.launch).entries
+    return {key: each for key, each in arguments.settings.entries.items() if f"--{key}" in fields}
 
 
 def first_of(settings: Settings, *keys: str) -> Setting[Any]:

@@ -10,6 +10,7 @@ from trainguard.api import (
     ConfigFile,
     ConfigSyntaxError,
     Document,
+    Files,
     Launch,
     NotKnown,
     Setting,
@@ -24,7 +25,15 @@ from trainguard.api import (
 )
 from trainguard.launchers import visible_gpus
 from trainguard_recipes.diagnostics import MISPLACED_ARGUMENT, NODES_APART
-from trainguard_recipes.readers.arguments import DROPPED, REFUSED, Arguments, Fate, keys_in
+from trainguard_recipes.readers.arguments import (
+    REFUSED,
+    TOLERATED,
+    Arguments,
+    Fate,
+    LoneProgram,
+    keys_in,
+    path_word,
+)
 from trainguard_recipes.readers.file_argument import adds_local_rank, report_file_not_alone
 from trainguard_recipes.readers.hand_over import hand_over, implied_by, module_names, trainer_fields
 from trainguard_recipes.readers.launcher_line import (
@@ -137,7 +146,7 @@ def read_program(launch: Launch, program: Command, unseen: Unknown | None = None
     schema = Schema(launch, LLAMAFACTORY_RELEASES, ["train"], unseen=unseen)
     arguments, words = Arguments(launch, schema, program.origin), program.words[1:]
     lenient = is_enabled(launch.env, "ALLOW_EXTRA_ARGS") and _since(launch, "0.9.2")
-    fate = DROPPED if lenient else REFUSED
+    fate = TOLERATED if lenient else REFUSED
     path = _recipe_among(words)
     if path is None:
         arguments.reject_words(arguments.add_flags(words), fate)
@@ -146,10 +155,7 @@ def read_program(launch: Launch, program: Command, unseen: Unknown | None = None
     elif len(words) > 1 and not _since(launch, "0.9.3"):
         report_file_not_alone(arguments, str(schema.release), path, words)
     else:
-        if path.text.endswith(".json") and str(schema.release.version) == "0.9.5":
-            message = "LLaMA-Factory 0.9.5 fails with an AttributeError on every JSON recipe."
-            fix = f"Rename {path.text} so that it ends in .yaml. JSON is also valid YAML."
-            launch.report(MISPLACED_ARGUMENT, error(message, fix, path.origin))
+        _report_json(arguments, path)
         overrides = _overrides(arguments, words[1:], fate)
         with arguments.unless_unknown():
             omegaconf = _since(launch, "0.9.4")
@@ -160,18 +166,31 @@ def read_program(launch: Launch, program: Command, unseen: Unknown | None = None
     _finish(launch, arguments)
 
 
-def read_lone(document: Document, launch: Launch, keys: frozenset[str]) -> None:
+def command_for(launch: Launch, path: str, keys: frozenset[str]) -> list[str]:
+    return ["llamafactory-cli", "train", path]
+
+
+def read_lone(document: Document, launch: Launch, _: Files, keys: frozenset[str]) -> LoneProgram:
     unseen = None
     if any(key.endswith("_parallel_size") for key in keys):
         unseen = Unknown("the recipe is for LLaMA-Factory's Megatron mode, which is not read")
     schema = Schema(launch, LLAMAFACTORY_RELEASES, ["train"], unseen=unseen)
     arguments = Arguments(launch, schema, document.start)
+    _report_json(arguments, path_word(document))
     with arguments.unless_unknown():
         config = arguments.load(document, omegaconf=_since(launch, "0.9.4"))
         _add_file(arguments, config, {}, REFUSED)
     if unseen:
         arguments.give_up(unseen)
     _finish(launch, arguments)
+    return _MODULE, [path_word(document)]
+
+
+def _report_json(arguments: Arguments, path: Word) -> None:
+    if path.text.endswith(".json") and str(arguments.schema.release.version) == "0.9.5":
+        message = f"LLaMA-Factory 0.9.5 fails with an AttributeError on JSON such as {path.text}."
+        fix = "Rename the file so that it ends in .yaml. JSON is also valid YAML."
+        arguments.launch.report(MISPLACED_ARGUMENT, error(message, fix, path.origin))
 
 
 def _recipe_among(words: Sequence[Word]) -> Word | None:
@@ -206,7 +225,7 @@ def _overrides(arguments: Arguments, words: Sequence[Word], fate: Fate) -> dict[
                 f"know the key {key}, so {fate.outcome}."
             )
             fix = f"Write {key.lstrip('-').replace('-', '_')}={text or 'VALUE'}."
-            finding = (error if fate.stops else warning)(message, fix, word.origin)
+            finding = (error if fate is REFUSED else warning)(message, fix, word.origin)
             arguments.launch.report(MISPLACED_ARGUMENT, finding)
         elif equals or not after_flag:
             key, dot, _ = key.partition(".")

@@ -13,7 +13,7 @@ def read_program(launch: Launch, program: Command) -> None:
     """Each reader is imported only if it is needed."""
     module = program.words[0].text.removesuffix(".py").replace("/", ".")
     source = source_of(launch)
-    if launch.tool or _is_tool_module(module):
+    if launch.tool:
         from trainguard_recipes.readers.launcher_line import settle_topology
 
         settle_topology(launch)
@@ -46,10 +46,6 @@ def read_program(launch: Launch, program: Command) -> None:
         trl.read_own_script(launch, program, found[1])
     elif not source:
         _read_unseen_script(launch, program)
-
-
-def _is_tool_module(module: str) -> bool:
-    return module.endswith(("swift.cli.pt", "llamafactory.launcher"))
 
 
 def _calls_llamafactory(script: str) -> bool:

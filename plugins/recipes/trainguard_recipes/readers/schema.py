@@ -11,6 +11,9 @@ from packaging.specifiers import SpecifierSet
 from trainguard.api import Facts, FlagTable, Launch, Release, Releases, Unknown, nearest_name
 from trainguard_transformers.sections import TRANSFORMERS_RELEASES
 
+# A tool may declare these as plain text, but the Trainer still turns them into its enums.
+_ENUMS = ("eval_strategy", "save_strategy", "lr_scheduler_type")
+
 
 class Schema:
     """`groups` name the dataclasses or commands in the tool's table. A later one overrides.
@@ -45,6 +48,10 @@ class Schema:
         self.facts = {
             key: release.entries[entry] for key, (release, entry) in self._sources.items()
         }
+        for key in _ENUMS:
+            inherited = self.trainer_release.entries.get(f"--{key}", {}).get("choices")
+            if inherited and self.takes_trainer_fields and "choices" not in self.facts[key]:
+                self.facts[key] = {**self.facts[key], "choices": inherited}
         self.facts |= self._own
 
     def _tables(self) -> list[tuple[Release, str]]:
@@ -67,9 +74,6 @@ class Schema:
             return self._own[key].get("default")
         release, entry = self._sources[key]
         return release.default(entry)
-
-    def is_trainer_field(self, key: str) -> bool:
-        return f"--{key}" in self.trainer_release.entries
 
     @functools.cached_property
     def flag_table(self) -> FlagTable:
@@ -110,10 +114,11 @@ def presets_of(release: Release) -> dict[str, Any]:
 
 @functools.cache
 def _entries_under(release: Release, prefix: str) -> dict[str, tuple[Release, str]]:
+    """An entry with a `dest`, such as --no_log_on_each_node, is a flag but not a field."""
     return {
         entry[len(prefix) :]: (release, entry)
-        for entry in release.entries
-        if entry.startswith(prefix)
+        for entry, facts in release.entries.items()
+        if entry.startswith(prefix) and "dest" not in facts
     }
 
 

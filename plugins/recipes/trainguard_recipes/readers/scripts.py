@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from trainguard.api import Command, Facts, Launch, Setting, Unknown, source_of
 from trainguard_recipes.readers import trl
-from trainguard_recipes.readers.arguments import DROPPED, REFUSED, Arguments, keys_in
+from trainguard_recipes.readers.arguments import REFUSED, TOLERATED, Arguments, keys_in
 from trainguard_recipes.readers.file_argument import adds_local_rank, report_file_not_alone
 from trainguard_recipes.readers.hand_over import first_of, hand_over, trainer_fields
 from trainguard_recipes.readers.schema import Schema
@@ -88,7 +88,7 @@ def read_file_argument(launch: Launch, program: Command) -> None:
             return
         report_file_not_alone(arguments, program.words[0].text, path, words)
     else:
-        fate = DROPPED if "allow_extra_keys=True" in ast.unparse(calls[0]) else REFUSED
+        fate = TOLERATED if "allow_extra_keys=True" in ast.unparse(calls[0]) else REFUSED
         with arguments.unless_unknown():
             config = arguments.open(program.files, path.setting("The recipe"))
             # The script may convert a value itself.

@@ -14,6 +14,7 @@ from trainguard.api import (
     Files,
     Launch,
     NotKnown,
+    Origin,
     Section,
     Setting,
     Settings,
@@ -23,12 +24,21 @@ from trainguard.api import (
     either,
     error,
     find_config,
+    hole,
     read_config,
+    warning,
 )
 from trainguard_deepspeed.sections import EmbeddedConfig
 from trainguard_megatron.sections import TOOL_SETTINGS
-from trainguard_recipes.diagnostics import MISPLACED_ARGUMENT, UNKNOWN_PRESET
-from trainguard_recipes.readers.arguments import DROPPED, REFUSED, Arguments, keys_in
+from trainguard_recipes.diagnostics import INVALID_VALUE, MISPLACED_ARGUMENT, UNKNOWN_PRESET
+from trainguard_recipes.readers.arguments import (
+    REFUSED,
+    TOLERATED,
+    Arguments,
+    LoneProgram,
+    is_placeholder,
+    keys_in,
+)
 from trainguard_recipes.readers.hand_over import (
     first_of,
     hand_over,
@@ -69,29 +79,31 @@ def _since(launch: Launch, first: str) -> bool:
     return behaves_since(launch, SWIFT_RELEASES, first)
 
 
-def _arguments(launch: Launch, subcommand: str, command: Command | Document) -> Arguments:
-    origin = command.origin if isinstance(command, Command) else command.start
+def _arguments(launch: Launch, subcommand: str, origin: Origin) -> Arguments:
     return Arguments(launch, Schema(launch, SWIFT_RELEASES, [subcommand]), origin)
 
 
 def expand(
     command: Command, subcommand: str, words: Sequence[Word], launch: Launch
 ) -> Command | None:
-    if subcommand not in SWIFT_RELEASES.of(launch).entries:
+    uses_ray = any(word.flag_name == "--use_ray" for word in words)
+    if uses_ray or subcommand not in SWIFT_RELEASES.of(launch).entries:
         return None
-    arguments = launch[_STARTED] = _arguments(launch, subcommand, command)
+    arguments = launch[_STARTED] = _arguments(launch, subcommand, command.origin)
     words, variables = _with_recipe(arguments, command.files, list(words))
     unset = [(name, setting) for name, setting in variables if name not in command.env]
     command = command._replace(env=with_variables(command.env, unset))
     if arguments.settings.gap and _since(launch, "4.1"):
         # The ENV block of a file that was not read may set any variable.
-        command = command._replace(env=with_variables(command.env, []))
         command.env.gap = command.env.gap or arguments.settings.gap
 
-    module = "swift.cli." + subcommand.replace("megatron-", "_megatron.")
+    module = _module_of(subcommand)
     settings = {name: variable(command, name) for name in TORCHRUN_VARIABLES.values()}
     if settings["NPROC_PER_NODE"].raw is None and settings["NNODES"].raw is None:
         return start(command, "python", [], module, words)
+    if not settings["NNODES"].known and settings["NPROC_PER_NODE"].raw is None:
+        # A platform that supplies the number of nodes, such as PAI-DLC, also sets this one.
+        settings["NPROC_PER_NODE"] = settings["NPROC_PER_NODE"].holding(hole("NPROC_PER_NODE"))
     imply_absent_variables(launch, command.env)
     given = [setting for setting in settings.values() if setting.raw is not None]
     flags = [word for each in given for word in as_flag(f"--{each.name.lower()}", each)]
@@ -125,27 +137,34 @@ def _with_recipe(
     with arguments.unless_unknown():
         config = arguments.open(files, path, omegaconf=index is not None)
         if index is not None:
-            return [*others, *_as_flags(config)], []
-        return [*_as_flags(config), *others], keys_in(config, "ENV")
+            return [*others, *_as_flags(arguments, config)], []
+        return [*_as_flags(arguments, config), *others], keys_in(config, "ENV")
     return others or words, []
 
 
-def _as_flags(config: ConfigFile) -> list[Word]:
+def _as_flags(arguments: Arguments, config: ConfigFile) -> list[Word]:
     words = []
     for key, setting in keys_in(config):
-        value = setting.raw
+        value, facts = setting.raw, arguments.schema.facts.get(key)
+        if key == "ENV":
+            continue
+        if value is None and facts is not None and not {"type", "choices"} & facts.keys():
+            message = f"{key} has no value, and ms-swift passes it on as the text 'None'."
+            fix = f"Give {key} a value, or remove the line."
+            arguments.launch.report(INVALID_VALUE, warning(message, fix, setting))
         if isinstance(value, dict):
             value = json.dumps(value, ensure_ascii=False, default=str)
+        elif is_placeholder(arguments.launch, value):
+            value = hole(key)
         texts = list(map(str, value if isinstance(value, list) else [value]))
-        if key != "ENV":
-            words += as_flag(f"--{key}", setting, *texts)[: len(texts) + 1]
+        words += as_flag(f"--{key}", setting, *texts)[: len(texts) + 1]
     return words
 
 
 def read_program(launch: Launch, program: Command, subcommand: str) -> None:
     if subcommand not in SWIFT_RELEASES.of(launch).entries:
         return
-    arguments = launch.get(_STARTED) or _arguments(launch, subcommand, program)
+    arguments = launch.get(_STARTED) or _arguments(launch, subcommand, program.origin)
     words = program.words[1:]
     if words and words[0].text.endswith(".json") and not _since(launch, "4.1"):
         with arguments.unless_unknown():
@@ -157,24 +176,39 @@ def read_program(launch: Launch, program: Command, subcommand: str) -> None:
     _finish(launch, arguments, subcommand, program.files)
 
 
-def read_lone(document: Document, launch: Launch, keys: frozenset[str]) -> None:
+def _subcommand_of(keys: frozenset[str]) -> str:
     megatron = any(key.endswith(("_model_parallel_size", "global_batch_size")) for key in keys)
-    subcommand = "megatron-" * megatron + ("rlhf" if "rlhf_type" in keys else "sft")
-    arguments = _arguments(launch, subcommand, document)
+    return "megatron-" * megatron + ("rlhf" if "rlhf_type" in keys else "sft")
+
+
+def _module_of(subcommand: str) -> str:
+    return "swift.cli." + subcommand.replace("megatron-", "_megatron.")
+
+
+def command_for(launch: Launch, path: str, keys: frozenset[str]) -> list[str]:
+    executable, _, name = _subcommand_of(keys).rpartition("-")
+    return [executable or "swift", name, *([] if _since(launch, "4.1") else ["--config"]), path]
+
+
+def read_lone(
+    document: Document, launch: Launch, files: Files, keys: frozenset[str]
+) -> LoneProgram:
+    subcommand, words = _subcommand_of(keys), []
+    arguments = _arguments(launch, subcommand, document.start)
     with arguments.unless_unknown():
-        _add_flags(arguments, _as_flags(arguments.load(document)))
-    _finish(launch, arguments, subcommand, None)
+        words = _as_flags(arguments, arguments.load(document))
+        _add_flags(arguments, words)
+    _finish(launch, arguments, subcommand, files)
+    return _module_of(subcommand), words
 
 
 def _add_flags(arguments: Arguments, words: Sequence[Word]) -> None:
     leftovers = arguments.add_flags(words)
-    lenient = arguments.settings.setting("ignore_args_error", False).raw is not False
-    if not arguments.settings.setting("ignore_args_error").given:
-        lenient = False
-    arguments.reject_words(leftovers, DROPPED if lenient else REFUSED)
+    lenient = arguments.settings.entries.get("ignore_args_error")
+    arguments.reject_words(leftovers, TOLERATED if lenient and lenient.raw else REFUSED)
 
 
-def _finish(launch: Launch, arguments: Arguments, subcommand: str, files: Files | None) -> None:
+def _finish(launch: Launch, arguments: Arguments, subcommand: str, files: Files) -> None:
     settings = launch[SWIFT] = arguments.finish(subcommand)
     option = settings.setting
     if option("use_ray").is_known_true():
@@ -240,6 +274,8 @@ def gpus_and_ranks(launch: Launch) -> tuple[Setting[int], Setting[int]] | None:
     Return None where it does not compare them, or where it does not count CUDA devices.
     """
     env, option = launch.env, launch[SWIFT].setting
+    if launch.is_lone_config:
+        return None
     single = "SWIFT_SINGLE_DEVICE_MODE" in env and env["SWIFT_SINGLE_DEVICE_MODE"].raw != "0"
     if single or "ASCEND_RT_VISIBLE_DEVICES" in env or option("use_ray").value:
         return None
@@ -284,7 +320,7 @@ def _model_options(launch: Launch, settings: ToolSettings) -> dict[str, Setting[
 
 
 def _config(
-    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files | None
+    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files
 ) -> ConfigFile | None:
     """Return a preset or a JSON text as a config, or None for a path. Raises NotKnown."""
     name = setting.value
@@ -297,18 +333,18 @@ def _config(
             raise NotKnown(
                 Unknown(f"ms-swift tries to repair the JSON of {setting.name}")
             ) from None
-    if {".", "/"} & set(str(name)) or (files and files.text_at_hand(str(name)) is not None):
+    if {".", "/"} & set(str(name)) or files.text_at_hand(str(name)) is not None:
         return None
     reason = f"{setting} is neither a file nor a preset of ms-swift"
     if arguments.schema.release.version:
         fix = f"Give the path of a JSON file, or the preset {either(presets)}."
-        message = f"{reason}, so the job does not get this config."
+        message = f"{reason}, so the job stops with a JSONDecodeError."
         arguments.launch.report(UNKNOWN_PRESET, error(message, fix, setting))
     raise NotKnown(Unknown(reason))
 
 
 def _deepspeed(
-    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files | None
+    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files
 ) -> Setting[Any]:
     def config() -> Any:
         found = setting.value and _config(arguments, setting, presets, files)
@@ -319,7 +355,7 @@ def _deepspeed(
 
 
 def _fsdp(
-    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files | None
+    arguments: Arguments, setting: Setting[Any], presets: dict[str, Any], files: Files
 ) -> dict[str, Setting[Any]]:
     """From 3.12, --fsdp names a config that holds the Trainer's fsdp and fsdp_config."""
     launch = arguments.launch
@@ -327,8 +363,6 @@ def _fsdp(
         named = {name: config for name, config in presets.items() if name.startswith("fsdp")}
         config = _config(arguments, setting, named, files)
         if config is None:
-            if files is None:
-                raise NotKnown(Unknown(f"{setting} is not read without the launch"))
             config = read_config(launch, find_config(launch, files, setting), "json", "ms-swift")
     except NotKnown as stop:
         return dict.fromkeys(("fsdp", "fsdp_config"), setting.holding(stop.unknown))

@@ -7,16 +7,28 @@ from typing import Any, NamedTuple
 
 from trainguard.api import (
     Command,
+    ConfigFile,
     Document,
+    Files,
     Launch,
     Setting,
     Unknown,
     Word,
     error,
     source_of,
+    warning,
 )
 from trainguard_recipes.diagnostics import MISPLACED_ARGUMENT
-from trainguard_recipes.readers.arguments import DROPPED, REFUSED, Arguments, Fate, keys_in
+from trainguard_recipes.readers.arguments import (
+    DROPPED,
+    REFUSED,
+    TOLERATED,
+    Arguments,
+    Fate,
+    LoneProgram,
+    keys_in,
+    path_word,
+)
 from trainguard_recipes.readers.hand_over import (
     first_of,
     hand_over,
@@ -36,7 +48,7 @@ from trainguard_recipes.releases import TRL_RELEASES, behaves_since
 from trainguard_recipes.sections import TRL
 
 _METHODS = ("sft", "dpo", "grpo", "kto", "rloo", "reward", "distillation")
-_REFUSED_OR_DROPPED = Fate(False, "the script refuses it or drops it")
+_REFUSED_OR_DROPPED = Fate(warning, "the script refuses it or drops it")
 
 
 class Leftovers(NamedTuple):
@@ -74,7 +86,7 @@ def parse(arguments: Arguments, command: Command, words: Sequence[Word]) -> Left
     return leftovers._replace(words=arguments.add_flags(words))
 
 
-def _add_file(arguments: Arguments, config: Any) -> Leftovers:
+def _add_file(arguments: Arguments, config: ConfigFile) -> Leftovers:
     keys = [(key, setting) for key, setting in keys_in(config) if key != "env"]
     return Leftovers(arguments.add_keys(keys, as_argparse_default), [], keys_in(config, "env"))
 
@@ -102,13 +114,15 @@ def read_arguments(
     drops_keys = drops_all or "fail_with_unknown_args=False" in tolerance
     drops_keys = drops_keys or not behaves_since(launch, TRL_RELEASES, "0.19")
     source = source_of(launch)
+    # A user's script that asks for the remaining strings may use them.
+    dropped = TOLERATED if drops_all and source else DROPPED
     for setting in leftovers.keys:
         # The same file may also serve `trl`, which gives such keys to the launcher.
         if drops_keys and _is_for_launcher(launch, setting.name):
             continue
         if not (schema.unseen and setting.name in source.text):
-            arguments.reject(setting, DROPPED if drops_keys else REFUSED)
-    arguments.reject_words(leftovers.words, DROPPED if drops_all else REFUSED)
+            arguments.reject(setting, dropped if drops_keys else REFUSED)
+    arguments.reject_words(leftovers.words, dropped if drops_all else REFUSED)
     if gap:
         arguments.give_up(gap)
     finish(launch, arguments, method)
@@ -126,7 +140,11 @@ def likely_method(launch: Launch, keys: frozenset[str]) -> str:
     return max(scripts, key=known_keys)
 
 
-def read_lone(document: Document, launch: Launch, keys: frozenset[str]) -> None:
+def command_for(launch: Launch, path: str, keys: frozenset[str]) -> list[str]:
+    return ["trl", likely_method(launch, keys), "--config", path]
+
+
+def read_lone(document: Document, launch: Launch, _: Files, keys: frozenset[str]) -> LoneProgram:
     """The file may be for `trl` or for any script, so its keys decide which method it trains."""
     method = likely_method(launch, keys)
     unseen = Unknown("a script may define keys of its own", "check the command that uses the file")
@@ -139,6 +157,7 @@ def read_lone(document: Document, launch: Launch, keys: frozenset[str]) -> None:
             if not _is_for_launcher(launch, setting.name):
                 arguments.reject(setting, _REFUSED_OR_DROPPED)
     finish(launch, arguments, method)
+    return f"trl.scripts.{method}", [Word("--config", document.start), path_word(document)]
 
 
 def _is_for_launcher(launch: Launch, key: str) -> bool:

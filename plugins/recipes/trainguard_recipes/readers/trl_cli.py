@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from trainguard.api import (
     Command,
@@ -38,7 +39,7 @@ from trainguard_recipes.readers.schema import Schema, presets_of
 from trainguard_recipes.releases import TRL_RELEASES, behaves_since
 
 _PRESET_FLAG = "--accelerate_config"
-_LAUNCHER_REFUSES = Fate(True, "it is passed to the launcher, which refuses it")
+_LAUNCHER_REFUSES = Fate(error, "it is passed to the launcher, which refuses it")
 
 
 def expand(command: Command, method: str, words: Sequence[Word], launch: Launch) -> Command | None:
@@ -127,7 +128,7 @@ def _with_config_file(
         if name in presets:
             path = f"/trl/accelerate_configs/{name}.yaml"
             # On one line, so that every finding about it points to the user's own line.
-            preset = Document(json.dumps(presets[name]), flag.origin)
+            preset = Document(json.dumps(_as_it_takes_effect(presets[name])), flag.origin)
             files = command.files._replace(written={**command.files.written, path: preset})
             command = command._replace(files=files)
             if not any(word.text.replace("-", "_").startswith("__num_proc") for word in flags):
@@ -138,6 +139,11 @@ def _with_config_file(
             launch.report(UNKNOWN_PRESET, error(message, fix, choice))
             command = command._replace(files=command.files._replace(doubt=_not_a_preset(choice)))
     return command, [*as_flag("--config_file", choice, path), *flags]
+
+
+def _as_it_takes_effect(preset: dict[str, Any]) -> dict[str, Any]:
+    """single_gpu also asks for 8 processes, which the launcher ignores and no user can change."""
+    return {**preset, "num_processes": 1} if preset["distributed_type"] == "NO" else preset
 
 
 def _not_a_preset(choice: Setting[str]) -> Unknown:

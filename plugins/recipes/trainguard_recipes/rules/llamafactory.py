@@ -42,13 +42,16 @@ def missing_setting(launch: Launch) -> Iterable[Finding]:
     """A LLaMA-Factory job lacks its model, its dataset, or the data for its evaluation.
 
     `do_eval`, `do_predict` and any `eval_strategy` other than `no` need `eval_dataset` or
-    `val_size`.
+    `val_size`. `streaming` needs `max_steps`.
     """
     settings = launch[LLAMAFACTORY]
     option = settings.setting
     yield from missing(_TOOL, settings, "model_name_or_path")
     if option("do_train").value:
         yield from missing(_TOOL, settings, "dataset")
+    if is_set(streaming := option("streaming")) and option("max_steps").value == -1:
+        message = f"With {streaming}, {_TOOL} needs max_steps, which is not set, so it stops."
+        yield error(message, "Set max_steps to the number of steps to train.", streaming)
     keys = ("eval_strategy", "evaluation_strategy", "do_eval", "do_predict")
     wanted = next((option(k) for k in keys if is_set(option(k)) and option(k).raw != "no"), None)
     if wanted and not option("eval_dataset").value and not option("val_size").value:
@@ -65,8 +68,8 @@ def settings_conflict(launch: Launch) -> Iterable[Finding]:
     """LLaMA-Factory refuses two settings together.
 
     Quantization and adapters need LoRA. `eval_dataset` excludes `val_size`. GaLore and APOLLO
-    exclude DeepSpeed. ZeRO-3 excludes `predict_with_generate`, `pure_bf16`, `pissa_init` and
-    `use_unsloth`.
+    exclude LoRA and DeepSpeed. ZeRO-3 excludes `predict_with_generate`, `pure_bf16`, `pissa_init`
+    and `use_unsloth`.
     """
     settings = launch[LLAMAFACTORY]
     option = settings.setting
@@ -79,6 +82,10 @@ def settings_conflict(launch: Launch) -> Iterable[Finding]:
             yield error(
                 message, f"Set {method.written_as('lora')}, or remove {setting.name}.", setting
             )
+    for setting in filter(is_set, map(option, ("use_galore", "use_apollo", "use_badam"))):
+        if method.value == "lora":
+            message = f"{_TOOL} refuses {setting} together with {method.describe()}."
+            yield error(message, f"Set {method.written_as('full')}.", setting)
     keys = ["predict_with_generate", "pure_bf16", "pissa_init", "use_unsloth"]
     for setting in filter(is_set, map(option, keys)):
         # Only the Trainer's own deepspeed setting makes it see ZeRO-3 this early.

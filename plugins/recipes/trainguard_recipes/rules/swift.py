@@ -13,7 +13,7 @@ from trainguard.api import (
 )
 from trainguard_recipes.readers.swift import gpus_and_ranks
 from trainguard_recipes.releases import SWIFT_RELEASES, behaves_since
-from trainguard_recipes.rules.refusals import exclusive, is_set
+from trainguard_recipes.rules.refusals import exclusive, is_set, missing
 from trainguard_recipes.sections import SWIFT
 
 
@@ -31,7 +31,7 @@ def gpus_per_rank(launch: Launch) -> Iterable[Finding]:
     `swift` starts one process unless `NPROC_PER_NODE` or `NNODES` is exported. A blank line after
     `NPROC_PER_NODE=8 \\` is a common reason why the variable does not arrive.
     """
-    if launch.is_lone_config or (counts := gpus_and_ranks(launch)) is None:
+    if (counts := gpus_and_ranks(launch)) is None:
         return
     gpus, ranks = counts
     option = launch[SWIFT].setting
@@ -57,6 +57,19 @@ def gpus_per_rank(launch: Launch) -> Iterable[Finding]:
             f"with device_map, and refuses {sharding} with a ValueError."
         )
         yield error(message, fix, sharding)
+
+
+@rule("swift-missing-setting", "error", needs=SWIFT)
+def missing_setting(launch: Launch) -> Iterable[Finding]:
+    """An ms-swift job has no dataset.
+
+    A common cause is a line that lacks its final backslash, which cuts off the flags after it.
+    """
+    settings = launch[SWIFT]
+    # Saved arguments of a checkpoint may name the dataset.
+    if not launch.is_lone_config and not settings.setting("load_data_args").value:
+        keys = [key for key in ("dataset", "cached_dataset") if key in settings or settings.gap]
+        yield from missing("ms-swift", settings, *keys)
 
 
 @rule("swift-settings-conflict", "error", needs=SWIFT, when=_uses_trainer)
