@@ -101,7 +101,7 @@ def test_extrapolation_is_said(capsys):
     assert not estimate(f"all_gather --bytes 1GiB {TWO_NODES}")["extrapolations"]
     assert main(f"estimate all_gather --bytes 1GiB {TWO_NODES} --nodes 64".split()) == 0
     assert "Extrapolated: no published all_gather spans more than 10" in capsys.readouterr().out
-    for options in ("--gpus-per-node 64", "--fabric tcp", "--gpu v100", "--gpu a100-sxm-64gb"):
+    for options in ("--gpus-per-node 64", "--fabric tcp", "--gpu v100", "--gpu a100-oam"):
         assert estimate(f"all_reduce --bytes 1GiB {TWO_NODES} {options}")["extrapolations"]
 
 

@@ -22,6 +22,9 @@ class Entry(NamedTuple):
     form: str
     sold_gb: int | None
     source: str
+    # The data sheet's rates: dense 16-bit FLOP/s, and the bytes per second of the GPU's memory.
+    flops: float = 0
+    memory_bandwidth: float = 0
 
 
 @functools.cache
@@ -53,7 +56,8 @@ def _entry(row: dict[str, str]) -> Entry:
         rack_hosts=number("rack_hosts"),
         gfx=architecture if amd else None,
     )
-    return Entry(gpu, row["form"], number("sold_gb"), row["source"])
+    rates = float(row["tflops"]) * 1e12, float(row["memory_gbs"]) * 1e9
+    return Entry(gpu, row["form"], number("sold_gb"), row["source"], *rates)
 
 
 def _words(name: str) -> list[str]:
