@@ -140,3 +140,9 @@ def test_a_syntax_error_names_its_line():
 def test_a_script_that_submits_a_manifest_is_still_a_script():
     report = check_script(f"kubectl apply -f - <<EOF\n{PYTORCH_JOB}EOF\ntorchrun a.py\n")
     assert [each.program.words[0].text for each in report.launches] == ["a.py"]
+
+
+def test_a_manifest_with_too_many_roles_is_refused():
+    tasks = [{"name": f"t{index}", "replicas": 99_999} for index in range(201)]
+    with pytest.raises(InputError, match="more than the limit of 200"):
+        manifest(resource("batch.volcano.sh/v1alpha1", "Job", {"tasks": tasks})).check()

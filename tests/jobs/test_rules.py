@@ -119,6 +119,10 @@ CASES = [
             "VC_TASK_INDEX",
         ),
         (indexed_job(pod(static(INDEX, "head")), completionMode="NonIndexed"), GOOD_INDEXED),
+        (
+            pbs_script(f"mpirun -N 1 {static('$OMPI_COMM_WORLD_RANK', '$HEAD')}"),
+            pbs_script(f"export HEAD; mpirun -N 1 bash -c '{static('$PBS_NODENUM', '$HEAD')}'"),
+        ),
         (pbs_script(f"mpirun -N 1 torchrun --nnodes $PBS_NUM_NODES {C10D}"), GOOD_PBS, "--nnodes"),
     ),
     *cases(
@@ -266,6 +270,7 @@ CASES = [
     ),
     *cases(
         "node-rank-repeated",
+        (pbs_script(f"mpirun -N 1 {static('$PBS_NODENUM', '$HEAD')}"), GOOD_PBS, "OMPI"),
         (job_set(pod(static(0, "tune-workers-0-0.tune"))), GOOD_SET, INDEX),
         (pytorch_job(BARE, no_shell("--node_rank=1"), workers=2), pytorch_job(BARE, workers=2)),
     ),

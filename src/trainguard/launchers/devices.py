@@ -81,7 +81,7 @@ def build_topology(
     ranks_per_node: Setting[int],
     rendezvous: Rendezvous | None = None,
 ) -> Topology:
-    """`nodes` and `ranks_per_node` are what the launcher is told; `env` is its workers'."""
+    """Build a topology from the launcher's two counts and the environment of its workers."""
     world_size = derive(
         "world size", lambda: nodes.value * ranks_per_node.value, ranks_per_node.origin
     )

@@ -1,4 +1,4 @@
-"""The launchers that the plugins declare, so that the shell reader can tell a launch."""
+"""The launchers that the plugins declare, so that the shell reader can recognise a launch."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ _TOOLS = ("pip", "venv", "ensurepip", "pytest", "build", "setup.py", "tensorboar
 
 
 def read_bare(command: Command, launch: Launch) -> bool | None:
-    """Any Python program is read. `is_launch` then says whether it is one that trains."""
+    """Read any Python program. `is_launch` later decides whether it is a training job."""
     found = invocation(command.words)
     if found is None or found.name.partition(".main")[0] in _TOOLS:
         return None
@@ -59,7 +59,7 @@ def read_bare(command: Command, launch: Launch) -> bool | None:
 
 
 def _read_behind_unknown_launcher(command: Command, launch: Launch) -> bool | None:
-    """`$LAUNCHER train.py ...`, whose program can still be judged."""
+    """Read `$LAUNCHER train.py ...`. The launcher is unknown, but its program can be checked."""
     first = command.words[0].text
     script = next((i for i, word in enumerate(command.words) if word.text.endswith(".py")), None)
     if script is None or not HOLE.fullmatch(first):
@@ -78,7 +78,7 @@ def looks_like_training(program: Command) -> bool:
 
 
 def is_launch(launch: Launch) -> bool:
-    """Whether something other than a name shows that a command is a training job."""
+    """Return whether more than its name shows that a command is a training job."""
     recognized = launch.frameworks or launch.reader_findings or launch.tool
     if recognized or launch.launcher not in ("python", launch.placement.spawner):
         return True

@@ -27,7 +27,7 @@ class Invocation(NamedTuple):
 
 @functools.lru_cache(maxsize=1)  # every launcher's reader asks about the same command in turn
 def invocation(words: tuple[Word, ...]) -> Invocation | None:
-    """None if no program is named, as for `python -c`."""
+    """Return what a command runs, or None if it names no program, as with `python -c`."""
     if not words:
         return None
     direct = Invocation(words[0], words[1:])
@@ -56,7 +56,7 @@ def invocation(words: tuple[Word, ...]) -> Invocation | None:
 
 
 def launcher_arguments(command: Command, executable: str, *modules: str) -> tuple[Word, ...] | None:
-    """The words after `executable`, by any path, or after `python -m` and one of `modules`."""
+    """Return the words after `executable`, or after `python -m` and one of `modules`."""
     found = invocation(command.words)
     if found is None:
         return None

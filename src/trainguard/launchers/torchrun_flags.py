@@ -57,7 +57,7 @@ _VARIABLES = {
 
 
 def add_pet_variables(options: Settings, env: Settings) -> None:
-    """PET_NNODES and the like stand in for flags that are not given."""
+    """Use variables such as PET_NNODES for the flags that are not given, as torchrun does."""
     for name, key in _VARIABLES.items():
         if name in env and key not in options:
             setting = env[name].holding(options.gap) if options.gap else env[name]
@@ -72,7 +72,7 @@ def uses_file_store(options: Settings) -> bool:
 
 
 def node_range(text: str) -> tuple[int, int]:
-    """`N` or `MIN:MAX`. Raises ValueError where torchrun refuses it."""
+    """Parse `N` or `MIN:MAX`. Raises ValueError if torchrun would refuse it."""
     least, most = map(int, text.split(":") if ":" in text else (text, text))
     if not 0 < least <= most:
         raise ValueError(text)

@@ -1,4 +1,4 @@
-"""How much a script may ask of the reader."""
+"""Limits on the work that a script may cause."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ MAX_SECONDS = 3
 
 
 class LimitError(Exception):
-    """A limit was passed. The message says which; the reader adds the place."""
+    """A limit was exceeded. The message names it, and the reader adds the place."""
 
 
 def check_length(length: int) -> None:

@@ -84,7 +84,7 @@ def read_command_line(
     launchers: LauncherNames,
     start: Origin = NOWHERE,
 ) -> ScriptReading:
-    """`words` have been through the user's shell, so nothing in them is expanded."""
+    """Read one command. The user's shell has expanded `words`, so they are taken literally."""
 
     def run(shell: Shell) -> None:
         execute(shell, ["env", *words])
@@ -114,7 +114,10 @@ def read_job(
                 shell.name = shell.source = source.start.file or "bash"
                 return _run_script(shell, from_document(script))
             return _run_script(shell, embedded(script.text, script.start, source))
-        words = [embedded(word.text, word.origin, source) for word in node.run]
+        words = []
+        for word in node.run:
+            shell.session.budget.check_time()
+            words.append(embedded(word.text, word.origin, source))
         return execute(shell, ["env", "--", *words])
 
     def run(shell: Shell) -> None:
@@ -189,7 +192,7 @@ def _read(
 
 
 def _by_hand(placement: Placement) -> Placement:
-    """Where some nodes are started over ssh, the script's own launcher is one among them."""
+    """If a script starts some nodes over ssh, its own launcher is only one of several."""
     return placement if placement.spawner else placement.anywhere()
 
 

@@ -11,6 +11,7 @@ from trainguard_jobs.readers.workload import Manifest, Role, Workload, end_index
 from trainguard_jobs.sections import PodNames
 
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+_MOST_JOBS_NAMED = 4096
 _JOB_SET = "jobset.sigs.k8s.io/"
 
 
@@ -94,11 +95,15 @@ def job_set(root: Entry, manifest: Manifest) -> Workload:
                 fields[_JOB_SET + "coordinator"] = address
             for index in end_indexes(completions):
                 pods.append(_pod(f"{prefix}-{copy}", index, is_indexed, job_spec, fields))
-        if copies.known and completions.known and is_indexed:
+        if copies.known and completions.known and is_indexed and copies.value <= _MOST_JOBS_NAMED:
             counts |= {f"{prefix}-{copy}": completions.value for copy in range(copies.value)}
         roles.append(Role(Container.main_of(job_spec["template"]), _product(copies, running), pods))
     names = None
-    if given_name and all(role.replicas.known for role in roles) and counts:
+    if (
+        given_name
+        and all(role.replicas.known for role in roles)
+        and len(counts) == sum(each.value for each in replicas if each.known)
+    ):
         obstacle = None
         if spec["network"]["enableDNSHostnames"].value is False:
             obstacle = "enableDNSHostnames is false", "Remove enableDNSHostnames."

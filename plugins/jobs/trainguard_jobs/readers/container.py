@@ -102,10 +102,10 @@ class ContainerReader:
                 value = self._value_from(name, entry["valueFrom"], pod)
             env[name] = Setting(name, value, entry["value"].origin)
         env |= pod.variables
-        words = []
+        words, unsplit = [], {each.path for each in self._unsplit}
         for item in self._container.items:
             text = self._expand(item.text, env, set(), self._has_shell)
-            parts = text.split() if item.path in [each.path for each in self._unsplit] else [text]
+            parts = text.split() if item.path in unsplit else [text]
             words += [Word(part, item.document.start) for part in parts]
         if not self._container.command and words and words[0].text.startswith("-"):
             # These are the arguments of an entry point that cannot be seen.

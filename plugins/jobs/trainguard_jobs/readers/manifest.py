@@ -25,6 +25,7 @@ _READERS = {
     ("batch.volcano.sh", "Job"): volcano.job,
 }
 _SUPPORTED = "PyTorchJob, TrainJob, JobSet, Job and Volcano's Job"
+_MOST_ROLES = 200
 _MARKERS = {"{{": "a Helm or Jinja template", "$": "an envsubst template"}
 _RENDER = {"{{": "`helm template`", "$": "`envsubst`"}
 # The text below these keys is for the container, where `$NAME` and `{{` have their own meanings.
@@ -52,6 +53,12 @@ def read(document: Document, context: InputContext) -> bool:
         return _ask_to_render(context, marker_text)
     others = [each for each in objects if each not in supported]
     manifest = Manifest(context, objects)
+    roles = [
+        each["spec"][key].children for each in supported for key in ("tasks", "replicatedJobs")
+    ]
+    if len(supported) + sum(map(len, roles)) > _MOST_ROLES:
+        limit = f"the limit of {_MOST_ROLES} jobs, tasks and replicated jobs"
+        raise InputError(f"{document.start.file}: more than {limit}")
     for each in supported:
         read_workload(_READERS[_type_of(each)](each, manifest), manifest)
     _name_unsupported(context, others, bool(supported))

@@ -56,7 +56,7 @@ def read(document: Document, context: InputContext) -> bool:
     options = {flag: value for flag, value, _, is_read in directives if is_read}
     request = _request(resources, context)
     env = {name: described(name) for name in _UNKNOWN_IN_EVERY_JOB}
-    env |= {"PBS_NODEFILE": _NODE_FILE, "PBS_O_WORKDIR": os.getcwd()}
+    env |= {"PBS_NODEFILE": _NODE_FILE, "PBS_O_WORKDIR": os.getcwd(), "PBS_NODENUM": "0"}
     for pair in filter(None, options.get("-v", "").split(",")):
         name, equals, value = pair.partition("=")
         env[name] = value if equals else context.env.get(name, described(f"the value of {name}"))
@@ -73,7 +73,12 @@ def read(document: Document, context: InputContext) -> bool:
     job = job_on(hosts)
     # Only Torque, which has no `select`, sets the counts.
     torque_only = "|PBS_(NUM_NODES|NUM_PPN|NP|NNODES)" if "select" in resources else ""
-    facts = JobFacts("a PBS job", rf"SLURM_\w+{torque_only}", ["PBS_NODEFILE"], job.hosts)
+    facts = JobFacts(
+        "a PBS batch script",
+        rf"(SLURM|OMPI_COMM_WORLD)_\w+|PMI_RANK{torque_only}",
+        ["PBS_NODEFILE"],
+        job.hosts,
+    )
     add_launches(context, [Group(job, facts)])
     return True
 

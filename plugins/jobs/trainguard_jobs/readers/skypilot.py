@@ -37,7 +37,7 @@ _TASK_KEYS = (
     *("file_mounts_mapping", "config", "volumes", "volume_mounts", "api_server_access"),
 )
 _RESOURCE_KEYS = ("accelerators", "accelerator_args", "gpus", "cpus", "memory", "instance_type")
-_OTHER_TOOLS_KEYS = {"nodes": "num_nodes", "nnodes": "num_nodes", "env": "envs"}
+_OTHER_TOOLS_KEYS = {"nodes": "num_nodes", "nnodes": "num_nodes", "env": "envs", "env_vars": "envs"}
 _TELLING_KEYS = ("resources", "num_nodes", "setup", "envs", "workdir", "file_mounts")
 # SkyPilot's names without a size are the smaller models.
 _MODELS = {"a100": "A100-40GB", "v100": "V100-16GB"}

@@ -113,7 +113,7 @@ def job_variable_not_set(launch: Launch) -> Iterable[Finding]:
         if may_be_unused and launch.placement.allocated_nodes.raw == 1:
             continue
         yield error(
-            f"{argument.name} uses ${found[1]}, but {facts.title} does not set that variable. The "
+            f"{argument.name} uses ${found[1]}, but {facts.title} does not get that variable. The "
             "value is empty, so the launch fails or hangs.",
             f"Set {found[1]} before the launch, or use another variable. {_own_variables(launch)}",
             argument.origin,

@@ -1,4 +1,4 @@
-"""Builtins that steer the script."""
+"""Builtins that control the script's flow and options."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def shift(shell: Shell, words: list[str]) -> Status:
 
 
 def set_options(shell: Shell, words: list[str]) -> Status:
-    """`set -e` and `set -u` are passed over: whether a command fails is seldom known."""
+    """`set -e` and `set -u` are ignored, since it is rarely known whether a command fails."""
     rest = words[1:]
     while rest and rest[0][:1] in ("-", "+") and rest[0] != "--":
         option, *rest = rest

@@ -1,4 +1,4 @@
-"""`expr`, `bc`, and the sums that scripts hand to awk or Python."""
+"""`expr`, `bc`, and the arithmetic that scripts give to awk or Python."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {"int": int, "max": max, "min": min,
 
 
 def evaluate(expression: str, division: Callable[..., Any] = operator.truediv) -> float:
-    """The value of plain arithmetic in Python's syntax. It is walked, never run."""
+    """Compute plain arithmetic in Python's syntax from its syntax tree, without running it."""
 
     def value(node: ast.expr) -> Any:
         match node:
@@ -67,7 +67,7 @@ def expr(shell: Shell, words: list[str]) -> Status:
 
 
 def bc(shell: Shell, words: list[str]) -> Status:
-    """Whole numbers only: a fraction's digits depend on bc's rules of scale."""
+    """Compute only whole numbers, since the digits of a fraction depend on bc's `scale`."""
     expression = shell.input.rest().strip().removeprefix("scale=0;")
     if len(words) > 1 or "." in expression or "e" in expression or "//" in expression:
         raise Unsupported

@@ -1,4 +1,4 @@
-"""Containers: which variables and files of the host the command inside still sees."""
+"""Works out which of the host's variables and files a command in a container sees."""
 
 from __future__ import annotations
 
@@ -125,7 +125,7 @@ def docker(shell: Shell, words: list[str]) -> Status:
 
 
 def enroot(shell: Shell, words: list[str]) -> Status:
-    """Also Shifter, which names its image in an option and keeps the directory."""
+    """Follow Enroot, and Shifter, which names its image in an option and keeps the directory."""
     is_shifter = words[0].endswith("shifter")
     if is_shifter:
         options, command = leading_options(words[1:], valued=_ENROOT_VALUED)

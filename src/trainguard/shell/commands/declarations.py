@@ -63,7 +63,7 @@ def set_flags(shell: Shell, name: str, added: str, removed: str = "") -> None:
 
 
 def allow_any_variable(shell: Shell, reason: str, remedy: str | None = None) -> None:
-    """Something that could not be read may have set any variable."""
+    """Record that something which could not be read may have set any variable."""
     shell.state.gap = shell.state.gap or Unknown(reason, remedy)
     shell.state.any_variable_may_be_set = True
 

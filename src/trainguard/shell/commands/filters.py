@@ -35,7 +35,7 @@ def text_of(shell: Shell, paths: list[str]) -> str:
 
 
 def countable(shell: Shell, text: str) -> str:
-    """`text`, if its holes are single words, so that its words and lines can be counted."""
+    """Return `text` if each of its holes is one word. Otherwise raise Unsupported."""
     if any(found[0] not in shell.session.single_words for found in HOLE.finditer(text)):
         raise Unsupported
     return text

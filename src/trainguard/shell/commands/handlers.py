@@ -1,4 +1,4 @@
-"""The commands that the reader stands in for. Each module is imported when it is first needed."""
+"""The commands that the reader emulates. Each module is imported when it is first needed."""
 
 _BY_HANDLER = {
     "commands.builtins:succeed": ": true sleep wait shopt trap ulimit umask alias unalias"

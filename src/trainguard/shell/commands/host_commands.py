@@ -38,7 +38,7 @@ def _gpu_count(shell: Shell) -> int | None:
 
 
 def nvidia_smi(shell: Shell, words: list[str]) -> Status:
-    """It lists the job's GPUs, whatever CUDA_VISIBLE_DEVICES says."""
+    """List the job's GPUs. nvidia-smi ignores CUDA_VISIBLE_DEVICES."""
     options, count = " ".join(words[1:]), _gpu_count(shell)
     query = re.search(r"--query-gpu=(\S+)", options)
     if count is None or not (query or options in ("-L", "--list-gpus")) or "-i" in words:
@@ -56,7 +56,7 @@ def nvidia_smi(shell: Shell, words: list[str]) -> Status:
 
 
 def python_output(shell: Shell, words: list[str]) -> str | None:
-    """What `python -c` prints, if it counts GPUs or does a sum."""
+    """Return what `python -c` prints, if it counts GPUs or does arithmetic."""
     if len(words) != 3 or words[1] != "-c":
         return None
     code = words[2].strip()

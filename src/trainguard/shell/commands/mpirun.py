@@ -89,9 +89,10 @@ def mpirun(shell: Shell, words: list[str]) -> Status:
         export_count(task, local, "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
         export_count(task, layout.tasks, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
         export_count(task, layout.tasks_per_node, "OMPI_COMM_WORLD_LOCAL_SIZE")
-        if job.batch and last and "SLURM_NODEID" in task.state.variables:
-            # Under Slurm, ranks inherit these from the daemon that srun starts on their node.
-            export_count(task, Setting("node", Unknown("")), "SLURM_NODEID", "SLURM_PROCID")
+        for name in ("SLURM_NODEID", "SLURM_PROCID", "PBS_NODENUM") if job.batch and last else ():
+            # Ranks may inherit these from the daemon that the scheduler starts on their node.
+            if name in task.state.variables:
+                export_count(task, Setting("node", Unknown("")), name)
 
     return run_tasks(shell, command, placement, prepare)
 

@@ -32,7 +32,7 @@ def change_directory(shell: Shell, path: str) -> None:
     state.variables.pop("PWD", None)
     state.files = state.files._replace(cwd=target)
     if not has_hole(target) and not os.path.isdir(target):
-        state.allow_unseen_files(f"neither is the directory {target}")
+        state.allow_unseen_files(f"the directory {target} is not here either")
 
 
 def cd(shell: Shell, words: list[str]) -> Status:
@@ -116,7 +116,7 @@ def copy(shell: Shell, words: list[str]) -> Status:
 
 
 def remove(shell: Shell, words: list[str]) -> Status:
-    """The file counts as empty, so that what is appended next is all that it holds."""
+    """Treat a removed file as empty, so that a later `>>` starts from nothing."""
     for path in words[1:]:
         files = shell.state.files
         if files.resolve(path) in files.written or os.path.isfile(files.locate(path)):

@@ -129,7 +129,7 @@ def process(shell: Shell, name: str, arguments: list[str]) -> Iterator[Shell]:
 
 
 def _withhold_unexported(shell: Shell, child: Shell) -> None:
-    """What the script sets by itself and never exports is empty in `bash -c '...'`, not unknown."""
+    """Make the variables that are set but not exported empty in `bash -c '...'`."""
     if not shell.state.gap:
         for name in shell.state.variables.keys() - child.state.variables.keys():
             # A name that the script first looked for may come from the job's environment.

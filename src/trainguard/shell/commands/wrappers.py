@@ -1,4 +1,4 @@
-"""Commands that run another command: `env`, `nohup`, `conda run`, `ssh` and their like."""
+"""Commands that run another command: `env`, `nohup`, `conda run`, `ssh` and similar ones."""
 
 from __future__ import annotations
 
@@ -127,7 +127,7 @@ def _environment_of_run(shell: Shell, tool: str, options: dict[str, str]) -> Pyt
 
 
 def remote(shell: Shell, words: list[str]) -> Status:
-    """The far shell gets the words as one string, and none of our variables."""
+    """Follow ssh. The remote shell gets the words as one string, and no variables."""
     _, rest = _split(words[0], words[1:])
     if words[0].rpartition("/")[2] in ("ssh", "pbs_tmrsh"):
         _, rest = _split(words[0], rest[1:])
@@ -149,7 +149,7 @@ def remote(shell: Shell, words: list[str]) -> Status:
 
 
 def xargs(shell: Shell, words: list[str]) -> Status:
-    """Alone, it joins its input into one line."""
+    """Without arguments, xargs joins its input into one line."""
     text = countable(shell, shell.input.rest())
     if len(words) > 1 or set(text) & set("'\"\\"):
         raise Unsupported

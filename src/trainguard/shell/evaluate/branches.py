@@ -97,7 +97,7 @@ def fork(shell: Shell, paths: Sequence[Path]) -> Status:
 
 
 class Landing:
-    """How a stretch of commands ended: by `jump` for certain, or perhaps by those in `possible`."""
+    """How a block ended: certainly by `jump`, or perhaps by one of the jumps in `possible`."""
 
     __slots__ = ("jump", "possible")
 

@@ -20,7 +20,7 @@ _UNCERTAIN_ROUNDS = 32
 
 
 def _decide(shell: Shell, condition: Node) -> tuple[Status, bool]:
-    """The status of a condition, and whether it rests on something presumed absent."""
+    """Return a condition's status, and whether it assumes that something is absent."""
     before = shell.session.presumptions
     return shell.run(condition), shell.session.presumptions > before
 

@@ -1,4 +1,4 @@
-"""What an editor may have added to a script: carriage returns and a byte-order mark."""
+"""Reports and removes what an editor may add: carriage returns and a byte-order mark."""
 
 from __future__ import annotations
 

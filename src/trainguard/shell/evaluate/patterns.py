@@ -46,7 +46,7 @@ class Regex:
             raise Unsupported from None
 
     def on(self, subject: str, searching: bool = True) -> re.Pattern[str]:
-        """The compiled pattern, if its worst case on `subject` is affordable."""
+        """Return the compiled pattern. Raises Unsupported if it could be slow on `subject`."""
         places = self.repeats + (searching and not self.anchored)
         if comb(len(subject) + places, places) << self.options > _MAX_ATTEMPTS:
             raise Unsupported

@@ -1,4 +1,4 @@
-"""Programs that the reader cannot see into: what they are given, and what they may change."""
+"""Records the programs that a script runs, and what each of them may change."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def is_python(word: str) -> bool:
 
 
 def starts_job(shell: Shell, words: list[str]) -> bool:
-    """Whether a command looks as if it starts training. The plugins have the last word."""
+    """Return whether a command seems to start training. The plugins decide that later."""
     if is_python(words[0]):
         return "-c" not in words[1:3] and "pip" not in words[1:3]
     return shell.session.launchers.is_launcher(words) or (
@@ -38,7 +38,7 @@ def starts_job(shell: Shell, words: list[str]) -> bool:
 
 
 def wrapped_launch(shell: Shell, words: list[str]) -> int | None:
-    """Where a launch starts among the arguments of a program that we cannot read."""
+    """Return the index at which a launch starts among the arguments of an unknown program."""
     from trainguard.shell.commands.scripts import is_script
 
     is_launcher = shell.session.launchers.is_launcher

@@ -24,7 +24,7 @@ def place(origin: Origin) -> str:
 
 
 class Session:
-    """`handlers` maps a command's name to the "module:function" that stands in for it.
+    """`handlers` maps a command's name to the "module:function" that emulates it.
 
     A variable or argument that nothing sets is presumed absent where the script provides for that,
     as in `[ -z "$X" ]`. A `cautious` session presumes nothing.
@@ -94,9 +94,9 @@ class Session:
         return self._holes[key]
 
     def derived(self, label: str, *inputs: str) -> str:
-        """Like `result`, but led by the first hole of `inputs`, which explains it to the user."""
+        """Like `result`, but start with the first hole of `inputs`, which shows the cause."""
         cause = next(filter(None, map(HOLE.search, inputs)), None)
-        return (cause[0] if cause else "") + self.result(label, *inputs)
+        return (cause[0] if cause else "") + self.result(f"the result of {label}", *inputs)
 
     def one_of(self, name: str, choices: Sequence[str]) -> str:
         """Return the hole for a value that depends on which branch the script takes."""
@@ -111,7 +111,7 @@ class Session:
         return unknown
 
     def presume(self) -> bool:
-        """Whether what is missing here may be taken as missing for the job."""
+        """Return whether to assume that something which is missing here is missing for the job."""
         self.presumptions += 1
         return not self.cautious
 

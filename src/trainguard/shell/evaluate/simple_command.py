@@ -1,4 +1,4 @@
-"""Runs a simple command: finds the function, stand-in or program that its first word names."""
+"""Runs a simple command: finds the function, emulation or program that its first word names."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def _handler(reference: str) -> Callable[[Shell, list[str]], Status]:
 
 
 def execute(shell: Shell, words: list[str]) -> Status:
-    """Run `words` as a command, passing over the shell's functions as a wrapper would."""
+    """Run `words` as a command. Like a wrapper, this ignores the shell's functions."""
     if not words:
         return True
     shell.session.budget.step()
@@ -125,7 +125,7 @@ def execute(shell: Shell, words: list[str]) -> Status:
 
 
 def _execute_assignment(shell: Shell, words: list[str]) -> Status:
-    """Only the parser knows assignments, so this fails. Go on as its author meant it."""
+    """Report an assignment that bash runs as a command, and continue as if it had worked."""
     session, origin, launches = shell.session, shell.session.origin, shell.session.launches
     execute(shell, ["env", *words])
     if session.launches > launches:
@@ -135,7 +135,7 @@ def _execute_assignment(shell: Shell, words: list[str]) -> Status:
 
 
 def _execute_unknown(shell: Shell, words: list[str]) -> Status:
-    """The command's name is unknown. A branch may have left the names that it can be."""
+    """Run a command whose name is unknown. If a branch set it, try each possible name."""
     choices: Sequence[str] = shell.session.choices.get(words[0], ())
     if not choices:
         return _execute_program(shell, words)

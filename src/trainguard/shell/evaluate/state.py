@@ -17,7 +17,7 @@ MakeHole: TypeAlias = Callable[[str, Sequence[str]], str]
 
 
 class Variable:
-    """Never changed once made. A value of None is certainly unset.
+    """A shell variable, which is never changed. A value of None means certainly unset.
 
     `flags` are those of `declare`: x, i, A, n, l and u. `given` is false for the scheduler's.
     """
@@ -99,13 +99,15 @@ class State:
             self.files = self.files._replace(doubt=Unknown(reason))
 
     def merge(self, other: State, make_hole: MakeHole) -> None:
-        """Keep what holds in both states."""
+        """Keep only what is true in both states."""
         mine, theirs = self.variables, other.variables
         changed = [name for name, each in mine.items() if theirs.get(name) is not each]
         for name in changed + [name for name in theirs if name not in mine]:
             mine[name] = _merge_variables(name, mine.get(name), theirs.get(name), make_hole)
         if self.arguments != other.arguments:
-            self.arguments = _merge_lists("arguments", self.arguments, other.arguments, make_hole)
+            self.arguments = _merge_lists(
+                "the arguments", self.arguments, other.arguments, make_hole
+            )
         if self.files is not other.files:
             self.files = _merge_files(self.files, other.files, make_hole)
         self.gap = self.gap or other.gap
@@ -184,8 +186,8 @@ def _merge_files(one: Files, other: Files, make_hole: MakeHole) -> Files:
         written = {
             path: content
             if one.written.get(path) == other.written.get(path)
-            else Unknown(f"what {path} holds depends on a condition that is not known")
+            else Unknown(f"the text of {path} depends on a condition that is not known")
             for path, content in {**one.written, **other.written}.items()
         }
-    cwd = one.cwd if one.cwd == other.cwd else make_hole("directory", ())
+    cwd = one.cwd if one.cwd == other.cwd else make_hole("PWD", ())
     return Files(cwd, written, one.doubt or other.doubt, one.tree, one.folders | other.folders)

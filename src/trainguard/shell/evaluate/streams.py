@@ -32,7 +32,7 @@ class Input:
 
 
 def read_file(shell: Shell, path: str) -> str:
-    """What a file holds, which is a hole if it cannot be read here."""
+    """Return a file's text, or a hole if it cannot be read here."""
     if path in ("-", "/dev/stdin"):
         return shell.input.rest()
     if path == "/dev/null":
@@ -72,7 +72,7 @@ def write_file(shell: Shell, path: str, text: str, append: bool = False) -> None
 
 
 def _is_unknown_line(shell: Shell, line: str) -> bool:
-    """A line of nothing but holes may be any number of lines, of any form."""
+    """A line that has only holes may stand for any number of lines, of any form."""
     if not has_hole(line) or line in shell.session.single_words:
         return False
     return not HOLE.sub("", line).strip(" \t,")

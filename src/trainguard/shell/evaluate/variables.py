@@ -57,7 +57,7 @@ def lookup(shell: Shell, name: str) -> str | Array | None:
             return (
                 session.result("the number of arguments")
                 if name == "#"
-                else session.one_of("arguments", ())
+                else session.one_of("the arguments", ())
             )
         if name != "#":
             return dict(enumerate(arguments))

@@ -71,7 +71,7 @@ class Redirect(NamedTuple):
 
 
 class Typo(NamedTuple):
-    """A command that ends before its author meant it to. `lost` starts the line left behind."""
+    """A command that ends too early. `lost` is the first word of the line that it misses."""
 
     rule: Rule
     origin: Origin

@@ -17,7 +17,7 @@ MASK = re.compile("[\U000f0000-\U000ffffd]")
 
 
 class Unsupported(Exception):
-    """The reader cannot work this result out, so it is unknown."""
+    """The reader cannot compute this result, so it is unknown."""
 
 
 class Text(str):
@@ -39,7 +39,7 @@ def _text(value: str, offsets: Sequence[int], origins: Sequence[Origin]) -> Text
 
 
 def placed(value: str, origin: Origin) -> Text:
-    """`value`, at `origin` unless it already has a place."""
+    """Return `value` with the place `origin`, unless it already has a place."""
     return value if isinstance(value, Text) else _text(value, (0,), (origin,))
 
 

@@ -89,7 +89,7 @@ def limit_exports(shell: Shell, setting: Setting[str] | None) -> None:
 
 
 def start_job(shell: Shell, script: Document | None, given: Options | None = None) -> None:
-    """Options on the command line beat SBATCH_* variables, which beat `#SBATCH` lines."""
+    """Start a job. Options override SBATCH_* variables, which override `#SBATCH` lines."""
     options = _read_directives(shell, script) if script else {}
     for name in _FROM_ENVIRONMENT:
         variable = "SBATCH_" + name.upper().replace("-", "_")
@@ -104,7 +104,7 @@ def start_job(shell: Shell, script: Document | None, given: Options | None = Non
         faults.check_request(shell.session, options, nodes)
     layout = lay_out(options, nodes)
     if "hetjob" in options:
-        unknown = Unknown("the parts of a heterogeneous job are not followed")
+        unknown = Unknown("trainguard does not read the parts of a heterogeneous job")
         options, layout = {}, lay_out({}, nodes.holding(unknown))
     gpus = said.gpus_per_node
     if layout.gpus_per_node:
@@ -229,7 +229,7 @@ def salloc(shell: Shell, words: list[str]) -> Status:
 
 
 def scontrol(shell: Shell, words: list[str]) -> Status:
-    """`scontrol show hostnames`: one unknown name for each node, the first being this one."""
+    """`scontrol show hostnames`: print an unknown name for each node, starting with this one."""
     nodes = shell.placement.allocated_nodes
     asks = re.fullmatch(f"show hostnames?(?: {_NODE_LIST})?", " ".join(words[1:]))
     if not asks or not nodes.known or nodes.value > MAX_ITEMS:

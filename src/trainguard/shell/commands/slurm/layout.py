@@ -1,4 +1,4 @@
-"""How many nodes, tasks and GPUs a request to Slurm comes to."""
+"""Computes the nodes, tasks and GPUs that a request to Slurm asks for."""
 
 from __future__ import annotations
 

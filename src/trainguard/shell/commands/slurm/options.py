@@ -89,7 +89,7 @@ def count(setting: Setting[str]) -> Setting[int]:
 
 
 class _Gres(Setting[int]):
-    """Its name already holds the count, as the user wrote it."""
+    """A GPU count whose name already shows it, as in `--gres=gpu:4`."""
 
     def __str__(self) -> str:
         return self.name

@@ -35,7 +35,7 @@ def srun(shell: Shell, words: list[str]) -> Status:
         more, command = parse_options(command[1:], "srun")
         options |= more
     if options.keys() & {"multi-prog", "het-group"} or ":" in command:
-        hidden = Unknown("the parts of a heterogeneous step are not followed")
+        hidden = Unknown("trainguard does not read the parts of a heterogeneous step")
     layout = _lay_out_step(shell, options)
     if hidden:
         layout = layout._replace(
@@ -72,7 +72,7 @@ def srun(shell: Shell, words: list[str]) -> Status:
 
 
 def _inherited(shell: Shell, name: str, option: str) -> Setting[str] | None:
-    """An option that reaches srun through a variable, named after whatever set it."""
+    """Return an option that srun reads from a variable. It is named after what set it."""
     variable = shell.state.variables.get(name)
     if not variable or "x" not in variable.flags or not variable.value:
         return None
@@ -89,7 +89,7 @@ def _allocated(shell: Shell) -> Setting[int]:
 
 
 def _lay_out_step(shell: Shell, given: Options) -> Layout:
-    """A step takes from the job's variables what its own options leave open."""
+    """Lay out a step. The job's variables supply the options that the step does not give."""
     options: Options = {}
     for name in ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "gpus-per-task"):
         if setting := _inherited(shell, slurm.OPTION_VARIABLES[name], name):
@@ -120,7 +120,7 @@ def _lay_out_step(shell: Shell, given: Options) -> Layout:
 
 
 def _agrees(options: Options, nodes: Setting[int]) -> bool:
-    """Whether SLURM_NTASKS says no more than the tasks per node do."""
+    """Return whether SLURM_NTASKS only repeats what the tasks per node already say."""
     tasks, per_node = counted(options, "ntasks"), counted(options, "ntasks-per-node")
     if not (tasks and per_node and tasks.known and per_node.known and nodes.known):
         return not (tasks and tasks.known)
@@ -157,7 +157,7 @@ def _placement(shell: Shell, options: Options, layout: Layout) -> Placement:
 
 
 def _bound_gpus(shell: Shell, options: Options, layout: Layout) -> Setting[int] | None:
-    """The GPUs that each task is shown, unless it is shown all of the job's on its node."""
+    """Return how many GPUs each task sees, or None if it sees all that its node has."""
     other = "SLURM_GPUS_PER_NODE" if "gpus-per-task" in options else "SLURM_GPUS_PER_TASK"
     if options.keys() & _GPU_OPTIONS and shell.state.scalar(other):
         return Setting("GPUs", Unknown("the job and its step ask for GPUs in different ways"))
