@@ -20,6 +20,7 @@ def test_a_directory_is_searched_for_launches(cli, write):
     write("jobs/lone.json", '{"zero_optimization": {"stage": 2}}')
     for unrelated in ("data.json", "notes.sh", "README"):
         write(f"jobs/{unrelated}", "[1]")
+    write("jobs/hydra.yaml", "train_batch_size: 1024\nprompt_key: prompt\n")
     write("jobs/env/pyvenv.cfg")
     for skipped in (".git/b.sh", "env/bin/b.sh", "notes.txt"):
         write(f"jobs/{skipped}", BAD)

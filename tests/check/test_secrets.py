@@ -128,10 +128,30 @@ def test_ordinary_words_do_not_garble_a_finding(before, judge, write):
     assert judge(f"{before}\n{BAD}", gpus_per_node=8).findings == plain != []
 
 
+def test_one_files_values_do_not_garble_the_report_on_another(cli, write):
+    write("a.sh", "source env.sh\ntorchrun t.py strategy=megatron")
+    write("env.sh", "NAME=llama3_8b\nsource lib/tools.sh\n")
+    write("b.sh", "torchrun t.py --plan llama3_8b/ppo_megatron.yaml")
+    assert "***" not in cli("check", "a.sh", "b.sh").out
+
+
 def test_any_number_of_secrets_is_remembered():
     values = [f"{S}{index}" for index in range(500)]
     secrets = Secrets([f"A_TOKEN={each}" for each in values])
     assert secrets.hide(" ".join(values)) == " ".join(["***"] * 500)
+
+
+@given(st.text("abc123", min_size=4, max_size=300))
+def test_a_secret_of_any_length_is_masked_whole(value):
+    secrets = Secrets()
+    secrets.add(value)
+    assert secrets.hide(f"is {value}.") == "is ***."
+
+
+@pytest.mark.parametrize("unit", ["a_token=", "key.", "://a:", "&a", "sshpass "])
+def test_masking_a_huge_text_comes_to_an_end(unit):
+    text = unit * 30_000
+    assert S not in Secrets([text]).hide(f"{text} @ password={S}")
 
 
 def test_a_forgotten_separator_prints_no_value(cli, capsys):

@@ -59,7 +59,7 @@ def test_the_missing_tool_is_named_and_deepspeed_still_raises(tmp_path):
     results = json.loads(done.stdout.splitlines()[-1])
 
     assert "its op a, and cannot: the C++ compiler /absent/g++" in results["compiler"][0]
-    assert results["ninja"][0].startswith("deepspeed-op-cannot-compile ")
+    assert results["ninja"][0].split()[0] == "deepspeed-op-cannot-compile"
     assert "ninja was not found" in results["ninja"][0]
     assert "no CUDA toolkit" in results["toolkit"][0]
     assert "built for CUDA 12.8" in results["mismatch"][0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 
 from trainguard.checking.masking import secrets_of
@@ -23,6 +24,7 @@ from trainguard.util.suggest import did_you_mean
 
 # Each suggestion takes milliseconds, so only the first comments of a file are validated.
 _MOST_COMMENTS_CHECKED = 50
+_LONGEST_PART = 5000
 
 
 class FindingCollector:
@@ -132,7 +134,18 @@ def _masked(finding: Finding, hide: Callable[[str], str]) -> Finding:
     repair = finding.repair
     if repair:
         repair = repair._replace(old=hide(repair.old), new=hide(repair.new))
-    return finding._replace(message=hide(finding.message), fix=hide(finding.fix), repair=repair)
+    message, fix = hide(_bounded(finding.message)), hide(_bounded(finding.fix))
+    return finding._replace(message=message, fix=fix, repair=repair)
+
+
+def _bounded(text: str) -> str:
+    """Drop the middle of a message that quotes a huge value, since masking it would be slow."""
+    if len(text) <= 2 * _LONGEST_PART:
+        return text
+    # A secret that is cut in two would not be recognised, so the words at the cuts are dropped.
+    head = re.sub(r"\S{0,200}$", "", text[:_LONGEST_PART])
+    tail = re.sub(r"^\S{0,200}", "", text[-_LONGEST_PART:])
+    return f"{head} ... {tail}"
 
 
 def _position(finding: Finding, launch: Launch) -> tuple[bool, str, int]:

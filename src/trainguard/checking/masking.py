@@ -25,6 +25,7 @@ _NUMBER = r"[-+]?\d{0,15}\.?\d{1,15}([eE][-+]?\d{1,3})?"
 # A shorter value may also be a part of an ordinary word.
 _SHORTEST_MISPLACED = 8
 _SCRIPT_SUFFIXES = (".py", ".pyc", ".pyz", ".sh")
+_FILE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".yaml", ".yml", ".json", ".toml")
 _TAKES_ANY_PROGRAM = r"-[a-zA-Z]?m|--module|--no[_-]python"
 
 
@@ -137,6 +138,7 @@ def secrets_of(
         for value in _misplaced_values(launch, known):
             secrets.add(value)
     arguments = {word.text for each in commands for word in each.words}
+    arguments |= {each.partition("=")[2] for each in arguments}
     for text in {*file_texts, *(text for each in commands for text in each.file_texts)}:
         secrets.learn_from(text)
         for value in _values_in_file(text, arguments):
@@ -148,34 +150,35 @@ def secrets_of(
 def _misplaced_values(launch: Launch, known: KnownSettings) -> Iterator[str]:
     """Yield the values that a message may quote only because they stand in the wrong place."""
     for index, word in enumerate(launch.program.words if launch.program else ()):
-        name, equals, value = word.text.partition("=")
-        if equals and not name.startswith("-") and len(value) >= _SHORTEST_MISPLACED:
-            if plain_name(name) not in known.names and word.text not in known.values:
-                yield value
-        elif index and _looks_random(value or name) and (value or name) not in known.values:
-            yield value or name
-        elif index == 0 and len(name) >= _SHORTEST_MISPLACED and program_of(launch) == MASK:
-            yield word.text
+        value = word.text.partition("=")[2] or word.text
+        is_suspect = _looks_random(value) or (index == 0 and program_of(launch) == MASK)
+        if is_suspect and len(value) >= _SHORTEST_MISPLACED and value not in known.values:
+            yield value
 
 
 def _looks_random(text: str) -> bool:
-    """Return whether a text is a long run of letters and digits, unlike a name or a path."""
-    return len(text) >= 12 and text.isalnum() and not (text.isalpha() or text.isdigit())
+    """Return whether a text mixes letters and digits, and is not a flag, a name or a path."""
+    if text.startswith(("--", "$")) or has_hole(text) or text.endswith(_FILE_SUFFIXES):
+        return False
+    # A name such as llama3_8b has only short runs.
+    runs = re.findall(r"[^\W_]{8,}", text)
+    return any(not (run.isalpha() or run.isdigit()) for run in runs)
 
 
 def _values_in_file(text: str, arguments: set[str]) -> Iterator[str]:
     """Yield the parts of a file that may be secrets, if the script copies them into a command."""
-    lines = text.strip().splitlines()
-    for line in (each.strip() for each in lines):
-        words = re.findall(r"""[^\s"',;=]+=*(?![^\s"',;])|[^\s"',;=]+=?""", line)
-        is_whole_value = len(words) == 1 or line in arguments
-        if is_whole_value and not line.endswith(":") and not re.fullmatch(_NUMBER, line):
-            yield line
-        for word in words:
-            is_name = word.startswith(("--", "$", "#")) or word.endswith(":")
-            # Masking an ordinary word, as from a comment, would garble the messages.
-            is_ordinary = re.fullmatch(r"[A-Za-z][a-z_-]*[.:=]?|[A-Z_]+=?", word)
-            if is_name or re.fullmatch(_NUMBER, word):
-                continue
-            if word in arguments or not is_ordinary:
-                yield word
+    if len(text.split()) == 1 and not _is_plain(text.strip()):
+        yield text.strip()
+    lines = [line.strip() for line in text.splitlines()]
+    values = (word.partition("=")[2] for word in text.split())
+    for each in {*lines, *values, *re.findall(r"""[^\s"',;=]+""", text)}:
+        # Masking every word, as from a comment, would garble the messages.
+        if each in arguments:
+            if not (each.startswith("--") or each.endswith(_FILE_SUFFIXES) or _is_plain(each)):
+                yield each
+        elif " " not in each and "=" not in each and _looks_random(each):
+            yield each
+
+
+def _is_plain(text: str) -> bool:
+    return text.lower() in ("true", "false", "none") or re.fullmatch(_NUMBER, text) is not None

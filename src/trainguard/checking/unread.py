@@ -40,8 +40,8 @@ def unread_arguments(launch: Launch) -> list[Unknown]:
         if key := _override_key(flag, text):
             overrides.append(key)
         elif _is_config(flag, text) and not _was_opened(text, program):
-            reason = f"{text.lstrip('@')} was not read, because no plugin knows its settings"
-            unread.append(Unknown(reason))
+            reason = f"the config {text.lstrip('@')} was not read, because no plugin knows it"
+            unread.append(Unknown.within(text) if HOLE.fullmatch(text) else Unknown(reason))
         elif not flag and HOLE.fullmatch(text):
             unread.append(Unknown.within(text))
     if overrides:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from trainguard.frameworks.releases import Releases
 
 # A package and a release in a message, as in "DeepSpeed 0.19.8" or "transformers<5".
-_NAMED_RELEASE = r"([A-Za-z][\w-]*)(?: ?[<>=]=? ?\d| (?:[a-z]+ )?\d+\.\d)"
+_NAMED_RELEASE = r"(?<![\w-])([a-z][\w-]{0,40})(?: ?[<>=]=? ?\d| (?:[a-z]+ )?\d+\.\d)"
 
 
 def apply_rules(
@@ -47,9 +47,7 @@ def _outcomes(launch: Launch, rules: Iterable[Rule]) -> Iterator[Finding | NotCh
     sections = set(launch.sections)
     for each in rules:
         launch.versions.consulted.clear()
-        reported = [*launch.reader_findings.get(each, ())]
-        if each.judge is None:
-            reported += launch.noticed.get(each.id, ())
+        reported = launch.reader_findings.get(each, ())
         yield from (_completed(finding, each, launch) for finding in reported)
         if each.judge is None or not sections.issuperset(each.needs):
             continue
@@ -113,8 +111,10 @@ def _completed(finding: Finding, source: Rule, launch: Launch) -> Finding:
 def _version_remark(finding: Finding, rule: Rule, launch: Launch) -> str:
     """Say where the versions came from on which a finding may depend."""
     versions, text = launch.versions, f"{finding.message} {finding.fix}".lower()
-    named = {*versions.consulted, *re.findall(_NAMED_RELEASE, text)}
-    if rule.judge is None:
+    named = set(re.findall(_NAMED_RELEASE, text))
+    if finding.severity != "note":
+        named.update(versions.consulted)
+    if finding.severity != "note" and rule.judge is None:
         # A framework's reader has judged the flags and keys by the table of the job's release.
         named.update(
             each for each in versions.packages if rule.id.startswith(each.split("-")[0] + "-")

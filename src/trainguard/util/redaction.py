@@ -23,13 +23,12 @@ _TEXT_TOKEN = (
     r"|token (dispatcher|drop|loss|limit|len|length|count|budget|type|level)\b"
 )
 
-_VALUE = r"""\\?("[^"$\n]+"|'[^'\n]+'|["']?[^\s"'$\\-][^\s"'}]*)"""
+_VALUE = r"""\\?("[^"$\n]{1,4000}"|'[^'\n]{1,4000}'|["']?[^\s"'$\\-][^\s"'}]*)"""
 _BLANK = r"(?:[ \t]|\\\r?\n)+"
-# `--hub_token X`, `TOKEN=X`, `${TOKEN:-X}` or `"token": "X"`. The value is not consumed, since it
-# may hold another name.
-_NAME_AND_VALUE = (
+# What comes before X in `--hub_token X`, `TOKEN=X`, `${TOKEN:-X}` or `"token": "X"`.
+_NAME = (
     rf"(?<![\w.-])(?=[\w.-]{{0,80}}?{_HINT})"
-    rf"""(?:(--?[\w.-]{{1,80}}){_BLANK}|([\w.-]{{1,80}})\\?["']?[ \t]*[=:]-?[ \t]*)(?={_VALUE})"""
+    rf"""(?:(--?[\w.-]{{1,80}}){_BLANK}|([\w.-]{{1,80}})\\?["']?[ \t]*[=:]-?[ \t]*)"""
 )
 _LOGIN = (
     rf"(?:wandb login{_BLANK}(?:--\w+{_BLANK})*|(?:sshpass|docker login)\b[^\n]{{0,80}}?-p ?)"
@@ -55,6 +54,7 @@ _KNOWN_FORMS = (
     ([""], r"(?<![\w/@])()[\da-f]{40}\b"),
 )
 _SHORTEST_VALUE = 4
+_LONGEST_PIECE = 64
 
 
 def is_secret_name(name: str) -> bool:
@@ -114,9 +114,16 @@ class Secrets:
 
     def add(self, value: str) -> None:
         """Mask `value` from now on, unless it has fewer than four characters."""
-        if len(value) >= _SHORTEST_VALUE:
-            self._values.add(value)
-            self._lengths.setdefault(value[:_SHORTEST_VALUE], set()).add(len(value))
+        # A long value is kept in pieces, which bounds the work for each position of a text.
+        for start in range(0, len(value), _LONGEST_PIECE):
+            end = start + _LONGEST_PIECE
+            is_last = len(value) - end < _LONGEST_PIECE
+            piece = value[start:] if is_last else value[start:end]
+            if len(piece) >= _SHORTEST_VALUE:
+                self._values.add(piece)
+                self._lengths.setdefault(piece[:_SHORTEST_VALUE], set()).add(len(piece))
+            if is_last:
+                return
 
     def hide(self, text: str) -> str:
         """Return a message with stars in place of every secret."""
@@ -134,19 +141,35 @@ class Secrets:
 
     def _occurrences(self, text: str) -> Iterator[tuple[int, int]]:
         for start in range(len(text)) if self._values else ():
-            for length in self._lengths.get(text[start : start + _SHORTEST_VALUE], ()):
-                is_flag_name = text.endswith("--", 0, start)
-                if text[start : start + length] in self._values and not is_flag_name:
-                    yield start, start + length
+            lengths = self._lengths.get(text[start : start + _SHORTEST_VALUE])
+            # What follows two dashes is the name of a flag.
+            if not lengths or text.endswith("--", 0, start):
+                continue
+            for end in (start + length for length in lengths):
+                if text[start:end] in self._values and not _is_part_of_word(text, start, end):
+                    yield start, end
+
+
+def _is_part_of_word(text: str, start: int, end: int) -> bool:
+    """A secret that is a short, ordinary word is not masked inside a longer name."""
+    if end - start > 12 or not text[start:end].isalpha():
+        return False
+    return any(
+        each.isalnum() or each == "_" for each in text[start - 1 : start] + text[end : end + 1]
+    )
 
 
 def _named_values(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
     """Yield each secret name or login command, with the start and end of its value."""
     if re.search(_HINT, text):
-        for found in re.finditer(_NAME_AND_VALUE, text):
+        end = 0
+        for found in re.finditer(_NAME, text):
+            name = found[1] or found[2]
             # A key that is just called `key` usually selects something, as in Kubernetes.
-            if found[2] != "key" and is_secret_name(found[1] or found[2]):
-                yield found[1] or found[2], found.span(3)
+            is_secret = found.start() >= end and name != "key" and is_secret_name(name)
+            if is_secret and (value := re.compile(_VALUE).match(text, found.end())):
+                end = value.end()
+                yield name, value.span(1)
     if "login" in text or "sshpass" in text:
         yield from (("login", found.span(1)) for found in re.finditer(_LOGIN, text))
 
@@ -154,7 +177,7 @@ def _named_values(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
 def _masked(text: str, spans: Iterable[tuple[int, int]]) -> str:
     pieces, position = [], 0
     for start, end in sorted(spans):
-        if start >= position:
+        if start > position or not pieces:
             pieces += [text[position:start], MASK]
         position = max(position, end)
     return "".join([*pieces, text[position:]])

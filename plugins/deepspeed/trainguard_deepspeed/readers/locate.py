@@ -33,7 +33,11 @@ _CUSTOM_FLAGS = ("ds_config", "ds_config_path", "deepspeed_config_file", "deepsp
 
 
 def read_lone_config(document: Document, launch: Launch) -> bool | None:
-    if not is_deepspeed_config(document.text):
+    # Flat YAML is valid Hjson too, and other tools also have a key named train_batch_size.
+    is_yaml = str(document.start.file).endswith((".yaml", ".yml"))
+    if not is_deepspeed_config(document.text) or (
+        is_yaml and not re.match(r"\W*?\{", document.text)
+    ):
         return None
     try:
         file = read_config(launch, document, "hjson", "DeepSpeed")
