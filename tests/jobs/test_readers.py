@@ -146,3 +146,10 @@ def test_a_manifest_with_too_many_roles_is_refused():
     tasks = [{"name": f"t{index}", "replicas": 99_999} for index in range(201)]
     with pytest.raises(InputError, match="more than the limit of 200"):
         manifest(resource("batch.volcano.sh/v1alpha1", "Job", {"tasks": tasks})).check()
+
+
+@pytest.mark.parametrize(("before", "is_certain"), [("", True), ("source /etc/site.sh; ", False)])
+def test_an_image_may_set_variables_but_not_a_node_rank(before, is_certain):
+    (launch,) = pytorch_job(pod(before + "torchrun train.py")).check().launches
+    assert not launch.env.setting("NCCL_DEBUG").known
+    assert launch.env.setting("NODE_RANK").known == is_certain

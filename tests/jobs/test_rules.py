@@ -255,6 +255,7 @@ CASES = [
             "minReplicas",
         ),
         (indexed_job(INDEXED, parallelism=1), GOOD_INDEXED, "parallelism"),
+        (indexed_job(pod(static(0, "head")), completionMode=None, parallelism=1), GOOD_INDEXED),
         (
             pbs_script(f"torchrun --nnodes 2 {C10D}", place=None),
             pbs_script("torchrun --nproc_per_node 8 train.py", place=None),

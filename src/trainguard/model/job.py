@@ -32,6 +32,8 @@ class Job(NamedTuple):
     inherits_env: bool = False
     # Whether a source that cannot be read here may set any variable.
     has_unseen_env: bool = False
+    # Variables that the node's image or profile will not set, although it may set others.
+    never_preset: frozenset[str] = frozenset()
     # The folder on this machine that corresponds to the job's working directory, or its path there.
     directory: str | None = None
     # Files that the scheduler provides, by path.

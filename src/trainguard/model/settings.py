@@ -161,17 +161,20 @@ class Settings:
     """Settings by canonical key.
 
     `gap` says why further settings may exist, as after an unknown `$EXTRA_ARGS`. With a gap, no
-    key can be called absent, so asking for one that is not here raises NotKnown.
+    key can be called absent, so asking for one that is not here raises NotKnown. The keys in
+    `absent` are an exception: the gap is known not to hide them.
     """
 
-    __slots__ = ("entries", "gap", "origin")
+    __slots__ = ("absent", "entries", "gap", "origin")
 
     def __init__(
         self,
         entries: Mapping[str, Setting[Any]] | None = None,
         origin: Origin = NOWHERE,
         gap: Unknown | None = None,
+        absent: frozenset[str] = frozenset(),
     ) -> None:
+        self.absent = absent
         self.entries = dict(entries or {})
         self.origin = origin
         self.gap = gap
@@ -184,7 +187,7 @@ class Settings:
     def get(self, key: str) -> Setting[Any] | None:
         """The setting, or None if it is certainly absent."""
         setting = self.entries.get(key)
-        if setting is None and self.gap:
+        if setting is None and self.gap and key not in self.absent:
             raise NotKnown(self.gap)
         return setting
 
@@ -192,7 +195,8 @@ class Settings:
         """The setting, or else its default, which is unknown under a gap. Never raises."""
         if key in self.entries:
             return self.entries[key]
-        return Setting(name or key, self.gap or default, self.origin, given=False)
+        gap = None if key in self.absent else self.gap
+        return Setting(name or key, gap or default, self.origin, given=False)
 
     def value(self, key: str, default: Any = None) -> Any:
         setting = self.get(key)

@@ -129,7 +129,7 @@ def read_job(
             state.files = state.files._replace(cwd=state.files.resolve(spec.directory))
         if not spec.inherits_env:
             state.gap = state.gap or Unknown("the job's nodes may set more environment variables")
-        state.any_variable_may_be_set = spec.has_unseen_env
+        state.any_variable_may_be_set, state.never_preset = spec.has_unseen_env, spec.never_preset
         for path, content in spec.files.items():
             state.write(path, content)
         run_first_and_last(shell, spec.placement, run_node, several=spec.last is not None)

@@ -28,8 +28,10 @@ def job(root: Entry, manifest: Manifest) -> Workload:
         obstacle = _dns_obstacle(name, is_indexed, subdomain, services.get(subdomain))
         names = PodNames(name, {name: completions.value}, subdomain, obstacle, list(services))
     role = Role(Container.main_of(spec["template"]), running, pods)
+    # A Job that names its own first pod expects to have several pods itself.
+    may_join = not is_indexed and completions.raw == 1 and f"{name}-0" not in str(spec.value)
     first = f"{name}-0.{subdomain or 'SUBDOMAIN'}"
-    return Workload("Job", [role], "$JOB_COMPLETION_INDEX", first, names, may_join=not is_indexed)
+    return Workload("Job", [role], "$JOB_COMPLETION_INDEX", first, names, may_join=may_join)
 
 
 def _dns_obstacle(

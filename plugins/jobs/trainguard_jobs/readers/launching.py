@@ -20,10 +20,10 @@ from trainguard_jobs.sections import JOB, JobFacts, Peer
 
 # Variables that number or locate nodes. A job that does not get one from its own scheduler is very
 # unlikely to get it from its image.
-RANK_VARIABLES = (
-    r"RANK|NODE_RANK|LOCAL_RANK|WORLD_SIZE|NNODES|MASTER_ADDR|MASTER_PORT|JOB_COMPLETION_INDEX"
-    r"|(PET|SLURM|SKYPILOT|PBS|OMPI_COMM_WORLD|VC|VK)_\w+"
-)
+_COMMON = ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "NNODES", "MASTER_ADDR", "MASTER_PORT")
+_OF_SCHEDULERS = r"JOB_COMPLETION_INDEX|(PET|SLURM|SKYPILOT|PBS|OMPI_COMM_WORLD|VC|VK)_\w+"
+RANK_VARIABLES = "|".join([*_COMMON, _OF_SCHEDULERS])
+NEVER_PRESET = frozenset({*_COMMON, "NPROC_PER_NODE"})
 
 
 class Group(NamedTuple):

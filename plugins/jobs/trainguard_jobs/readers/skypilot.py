@@ -26,7 +26,13 @@ from trainguard.api import (
     nearest_name,
 )
 from trainguard_jobs import diagnostics
-from trainguard_jobs.readers.launching import RANK_VARIABLES, Group, add_launches, add_unread_launch
+from trainguard_jobs.readers.launching import (
+    NEVER_PRESET,
+    RANK_VARIABLES,
+    Group,
+    add_launches,
+    add_unread_launch,
+)
 from trainguard_jobs.readers.spec import Count, Entry
 from trainguard_jobs.readers.workload import end_indexes, variables
 from trainguard_jobs.sections import JobFacts
@@ -129,6 +135,7 @@ def _read_task(task: Entry, context: InputContext) -> None:
         directory=os.path.expanduser(task["workdir"].text.replace("\0", "")) or None,
         files=_mounted_files(task["file_mounts"]),
         hosts=hosts,
+        never_preset=NEVER_PRESET,
         # The node's shell reads ~/.bashrc, where `setup` may have put variables.
         has_unseen_env="bashrc" in task["setup"].text and "export" in task["setup"].text,
     )

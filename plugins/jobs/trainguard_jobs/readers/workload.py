@@ -19,7 +19,13 @@ from trainguard.api import (
 from trainguard_jobs import diagnostics
 from trainguard_jobs.readers import resources
 from trainguard_jobs.readers.container import Container, ContainerReader, Pod
-from trainguard_jobs.readers.launching import RANK_VARIABLES, Group, add_launches, add_unread_launch
+from trainguard_jobs.readers.launching import (
+    NEVER_PRESET,
+    RANK_VARIABLES,
+    Group,
+    add_launches,
+    add_unread_launch,
+)
 from trainguard_jobs.readers.spec import Entry, total
 from trainguard_jobs.sections import JobFacts, PodNames
 
@@ -141,6 +147,7 @@ def _group(workload: Workload, role: Role, placement: Placement, reader: Contain
         placement,
         samples[-1][1] if len(samples) > 1 and placement.spawner else None,
         has_unseen_env=unseen,
+        never_preset=NEVER_PRESET,
         directory=role.container.working_directory.text or None,
         files=reader.mounted_files(),
     )

@@ -152,7 +152,7 @@ def _execute_program(shell: Shell, words: list[str]) -> Status:
     # The wrapper may be a profiler or the site's own srun, so the launch may run anywhere.
     with shell.subshell() as child:
         reason = f"{programs.named(shell, words)} starts the launch, and cannot be read"
-        child.state.gap = child.state.gap or Unknown(reason)
+        child.state.gap, child.state.never_preset = child.state.gap or Unknown(reason), frozenset()
         child.state.allow_unseen_files(reason)
         programs.forget_placement(child)
         wrapper = f"whichever environment `{shown(words[0])[:60]}` provides"

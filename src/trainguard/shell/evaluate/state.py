@@ -55,6 +55,8 @@ class State:
         self.directories: tuple[str, ...] = ()
         self.gap: Unknown | None = None
         self.any_variable_may_be_set = False
+        # The variables that are certainly unset unless the script sets them, even with a gap.
+        self.never_preset: frozenset[str] = frozenset()
         # The active Python environment, and what PATH held when it was selected.
         self.python = PythonEnvironment()
         self.search_path = self.scalar("PATH") or ""
@@ -82,7 +84,8 @@ class State:
         }
 
     def environment(self) -> Settings:
-        env = Settings(gap=self.gap)
+        absent = frozenset() if self.any_variable_may_be_set else self.never_preset
+        env = Settings(gap=self.gap, absent=absent)
         for name, each in self.exported().items():
             if each.setting is None:
                 each.setting = Setting(name, str(each.value), each.origin, given=each.given)
