@@ -30,7 +30,7 @@ from trainguard.model.findings import Finding, Repair, error, note, warning
 from trainguard.model.holes import FIRST_HOST, HOLE, OWN_ADDRESS, described, has_hole, hole, shown
 from trainguard.model.job import Job, NodeCommand
 from trainguard.model.launch import Launch
-from trainguard.model.sections import Field, Section
+from trainguard.model.sections import CONFIGURED_RANKS, Field, Section
 from trainguard.model.settings import NOWHERE, NotKnown, Origin, Setting, Settings, Unknown, derive
 from trainguard.reading.context import InputContext
 from trainguard.util.redaction import is_secret_name
@@ -38,6 +38,7 @@ from trainguard.util.suggest import nearest_divisors, nearest_multiples, nearest
 from trainguard.util.wording import counted, either, listed
 
 __all__ = [
+    "CONFIGURED_RANKS",
     "CONFIG_NOT_FOUND",
     "CONFIG_SYNTAX",
     "FIRST_HOST",

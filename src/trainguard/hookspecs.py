@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from trainguard.cost import Workload
     from trainguard.engine.rule import Rule
     from trainguard.model.command import Command
-    from trainguard.model.files import Document
+    from trainguard.model.files import Document, Files
     from trainguard.model.launch import Launch
     from trainguard.reading.context import InputContext
     from trainguard.runtime.calls import Call
@@ -167,8 +167,18 @@ def trainguard_resolve(launch: Launch) -> None:
 def trainguard_workload(launch: Launch) -> Workload | None:
     """Describe what a finished launch trains and how it holds it, for estimates of memory.
 
-    Leave out what the plugin does not know. An answer with a `state` comes first, and the others
-    fill its gaps. Raise NotKnown if the plugin holds the state but cannot tell how.
+    Leave out what the plugin does not know. An answer with a `state` or `build_state` comes first,
+    and the others fill its gaps. Raise NotKnown if the plugin holds the state but cannot tell how.
+    """
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def trainguard_model(launch: Launch, name: str, files: Files, download: bool) -> Workload | None:
+    """Look up the model that a workload's `model_name` or the option `--model` names.
+
+    Return a Workload with its `model`, or None for a name that is not the plugin's. Raise NotKnown
+    if the model cannot be read. Use the network only if `download` is true, and only for metadata.
     """
     raise NotImplementedError
 

@@ -30,6 +30,7 @@ SPLIT = "--tensor-model-parallel-size 8 --sequence-parallel --use-distributed-op
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     for name, settings in (("8b", LLAMA_8B), ("70b", LLAMA_70B)):
         (tmp_path / name).mkdir()
         write_model(tmp_path / name, settings)
@@ -134,7 +135,7 @@ def test_the_text_has_bars_assumptions_and_evidence(capsys):
     program = torchrun(f"{TRAINER} --model_name_or_path 8b")
     assert main(["estimate", "memory", "--gpu", "h100", "--", *program]) == 0
     text = capsys.readouterr().out
-    for words in ("optimizer", "####", "do not fit", "fp32 AdamW (foreach)", "no run backs"):
+    for words in ("optimizer", "####", "does not fit", "adamw_torch_fused", "Evidence: "):
         assert words in text
 
 
@@ -172,24 +173,6 @@ def test_a_config_that_was_saved_on_windows(folder):
     assert memory(TRAINER, "--model", "8b/config.json")["parameter_count"] == BILLIONS_8
 
 
-@pytest.mark.parametrize(
-    ("settings", "caveat"),
-    [
-        ({"model_type": "llava", "text_config": LLAMA_70B}, "only the language model"),
-        ({**LLAMA_70B, "quantization_config": {"bits": 4}}, "quantization is not modelled"),
-    ],
-    ids=["nested", "quantized"],
-)
-def test_what_is_left_out_is_said_and_raises_no_alarm(settings, caveat, folder):
-    write_model(folder / "70b", settings)
-    program = f"{TRAINER} --model_name_or_path 70b --finetuning_type full"
-    record = memory(program)
-    assert record["parameter_count"] == BILLIONS_70
-    assert caveat in " ".join(record["assumptions"])
-    assert record["evidence"].startswith("no run backs")
-    assert verdicts(program) == []
-
-
 def test_megatron_builds_a_given_model_with_its_own_layers():
     own, given = (memory(f"{MEGATRON_70B} {SPLIT}", *more) for more in ((), ("--model", "70b")))
     assert given["tensor_bytes"] == pytest.approx(own["tensor_bytes"], rel=0.001)
@@ -220,21 +203,26 @@ def test_wrapping_by_size_does_not_claim_the_tracker(folder):
 
 
 def test_a_deepspeed_launch_with_no_config_is_not_taken_for_ddp(capsys):
-    assert main(["estimate", "memory", "--model", "8b", "--", "deepspeed", "train.py"]) == 2
+    assert (
+        main(
+            ["estimate", "memory", "--model", "8b", "--gpus-per-node=8", "--", "deepspeed", "t.py"]
+        )
+        == 2
+    )
     assert "its settings are not known" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("words", [["--model", "8b"], ["8b/config.json"]])
 def test_a_model_alone_is_no_launch(words, capsys):
     assert main(["estimate", "memory", *words]) == 2
-    assert "an Accelerate YAML" in capsys.readouterr().err
+    assert "a launcher's config" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ([], "names no model (--model)"),
-        (["--model", "org/absent"], "nothing is downloaded"),
+        (["--model", "org/absent"], "HF_HUB_OFFLINE forbids"),
         (["--model", "8b", "--seq-len", "0"], "at least 1"),
         (["--model", "8b", "--nodes", "0"], "from 1"),
         (["--model", "8b", "--gpu", "h1000"], "did you mean"),
@@ -247,9 +235,9 @@ def test_impossible_options(options, message, capsys):
 
 def test_the_rule_on_megatron():
     assert verdicts(f"{MEGATRON_70B} {SPLIT}") == ["error"]
-    assert verdicts(f"{MEGATRON_70B} {SPLIT}", nodes=4) == ["note"]  # by its activations
+    assert verdicts(f"{MEGATRON_70B} {SPLIT}", nodes=4) == ["warning"]  # by its activations
     assert verdicts(f"{MEGATRON_70B} {SPLIT} --pipeline-model-parallel-size 4", 16, "h200") == []
-    assert verdicts(f"{MEGATRON_70B} {SPLIT}".replace("pretrain_gpt", "finetune")) == ["note"]
+    assert verdicts(f"{MEGATRON_70B} {SPLIT}".replace("pretrain_gpt", "finetune")) == ["warning"]
     assert "error" not in verdicts(f"{MEGATRON_70B} {SPLIT} $MORE --optimizer sgd")
 
 
@@ -258,15 +246,15 @@ def test_the_rule_on_megatron():
     [
         (PLAIN_SCRIPT, "70b", "error"),
         (None, "70b --finetuning_type full", "error"),
-        (None, "70b", "note"),
+        (None, "70b", "warning"),
         (PLAIN_SCRIPT + "model.requires_grad_(False)", "70b", "note"),
-        (PLAIN_SCRIPT + "from utils import prepare", "70b", "note"),
-        (PLAIN_SCRIPT, "70b --use_peft", "note"),
-        (PLAIN_SCRIPT, "70b --optim galore_adamw", "note"),
-        (PLAIN_SCRIPT, "70b --optim paged_adamw_32bit", "note"),
-        (PLAIN_SCRIPT + "TrainingArguments(optim='sgd')", "70b", "note"),
+        (PLAIN_SCRIPT + "from utils import prepare", "70b", "warning"),
+        (PLAIN_SCRIPT, "70b --use_peft", "warning"),
+        (PLAIN_SCRIPT, "70b --optim galore_adamw", "warning"),
+        (PLAIN_SCRIPT, "70b --optim paged_adamw_32bit", "warning"),
+        (PLAIN_SCRIPT + "TrainingArguments(optim='sgd')", "70b", "warning"),
         (PLAIN_SCRIPT + "if args.do_train: pass", "70b --do_train", "error"),
-        (PLAIN_SCRIPT, "8b", "note"),  # loaded in 16 bits, its state would fit
+        (PLAIN_SCRIPT, "8b", "warning"),  # loaded in 16 bits, its state would fit
     ],
     ids=range(11),
 )
@@ -284,7 +272,7 @@ def test_the_rule_is_silent_without_a_gpu_or_a_model():
 def test_the_rule_is_silent_where_the_estimate_is_doubtful(folder):
     assert verdicts("convert.py --model_name_or_path 70b") == []
     assert verdicts("chatbot.py --model_name_or_path 70b --lr 1e-5") == []
-    assert verdicts("train_chat.py --model_name_or_path 70b --lr 1e-5") == ["note"]
+    assert verdicts("train_chat.py --model_name_or_path 70b --lr 1e-5") == ["warning"]
     assert verdicts(f"{TRAINER} --model_name_or_path 70b --finetuning_type full --do_predict") == []
     assert verdicts(f"{TRAINER} --model_name_or_path 70b --use_peft --load_in_4bit") == []
     assert verdicts(f"{TRAINER} --model_name_or_path 70b --use_lora --use_qlora") == []
@@ -294,16 +282,6 @@ def test_the_rule_is_silent_where_the_estimate_is_doubtful(folder):
     assert verdicts(f"{TRAINER} --model_name_or_path 70b") == []
     (folder / "train.py").write_text(PLAIN_SCRIPT + "TrainingArguments(fsdp='full_shard')")
     assert verdicts(f"{TRAINER} --model_name_or_path 70b") == []
-
-
-def test_a_peak_that_no_run_backs_must_exceed_the_gpu_clearly():
-    def excess(length):
-        program = f"{MEGATRON_70B} {SPLIT} --seq-length {length}"
-        record = memory(program, "--gpu", "h100", nodes=16)
-        return round(record["tensor_bytes"] / record["capacity_bytes"], 1), verdicts(program, 16)
-
-    assert excess(11264) == (1.1, [])
-    assert excess(16384)[1] == ["note"]
 
 
 def test_a_check_without_a_model_loads_no_estimator():

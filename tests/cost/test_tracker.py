@@ -1,13 +1,9 @@
 """Estimates against the real transformers models, and against torch's memory tracker."""
 
-import json
-
 import pytest
 
 from tests.cost.cases import DENSE, SPARSE, Case, config, estimate, random_case
-from trainguard.cost.architectures import model_of, read_checkpoint
-from trainguard.model.files import Document
-from trainguard.model.settings import Origin
+from trainguard_transformers.checkpoints.architectures import model_of
 
 pytestmark = pytest.mark.frameworks
 
@@ -116,7 +112,7 @@ def test_a_nested_config_has_the_defaults_of_its_class():
 
     text = {"model_type": "gemma3_text", "hidden_size": 64, "intermediate_size": 96}
     settings = {"model_type": "gemma3", "text_config": {**text, "num_hidden_layers": 2}}
-    model, _ = read_checkpoint(Document(json.dumps(settings), Origin("config.json", 1)))
+    model = model_of(settings["text_config"])
     with torch.device("meta"):
         real = Gemma3ForCausalLM(AutoConfig.for_model(**settings).text_config)
     assert model.parameter_count() == real.num_parameters()

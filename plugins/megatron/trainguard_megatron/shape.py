@@ -42,8 +42,6 @@ def model_of(args: Args) -> tuple[Model, list[str]]:
     learned = learned and not args.value_if_set("use_rotary_position_embeddings")
     learned = learned and args.value_if_set("add_position_embedding") is not False
     vocab, assumptions = _vocabulary(args)
-    if args.value_if_set("mtp_num_layers"):
-        assumptions.append("no multi-token prediction layers, which are not modelled")
     model = Model(
         "megatron",
         layers,
@@ -57,9 +55,9 @@ def model_of(args: Args) -> tuple[Model, list[str]]:
         gated=bool(args.swiglu.value or args.value_if_set("quick_geglu")),
         biases=biases,
         learned_positions=positive(args.max_position_embeddings, 0) if learned else 0,
-        norm="fused",
         qk_norm="head" if args.value_if_set("qk_layernorm") else None,
-        merged=True,
+        prediction_layers=min(args.value_if_set("mtp_num_layers") or 0, layers),
+        **kernels_of(args),
         experts=_experts(args, layers, ffn) if args.num_experts.value else None,
     )
     if args.value_if_set("multi_latent_attention"):
@@ -73,8 +71,24 @@ def model_of(args: Args) -> tuple[Model, list[str]]:
     return model, assumptions
 
 
+def kernels_of(args: Args) -> dict[str, Any]:
+    """Return the fields of a Model that follow from Megatron's layers, whatever the shape."""
+    loss = "in-place"
+    if args.value_if_set("cross_entropy_loss_fusion"):
+        implementation = args.value_if_set("cross_entropy_fusion_impl")
+        loss = loss if implementation in (None, "native") else "no-copy"
+    places = ("attention", "hidden")
+    return {
+        "norm": "fused",
+        "merged": True,
+        "loss": loss,
+        "fp32_softmax": False,
+        "dropout": tuple(each for each in places if args.value_if_set(f"{each}_dropout")),
+    }
+
+
 def _vocabulary(args: Args) -> tuple[int, list[str]]:
-    """No tokenizer is loaded. The size assumed in its place is small, to raise no alarm."""
+    """No tokenizer is loaded. A small size is assumed, so that it causes no false alarm."""
     if padded := args.value_if_set("padded_vocab_size"):
         return int(padded), []
     size, assumptions = positive(args.vocab_size, 0), []

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from trainguard.hookspecs import Framework, Guard, hookimpl
 
 if TYPE_CHECKING:
-    from trainguard.api import Launch, Rule
+    from trainguard.api import Files, Launch, Rule
     from trainguard.cost import Workload
 
 # The Trainer runs on Accelerate.
@@ -50,6 +50,13 @@ def trainguard_workload(launch: Launch) -> Workload | None:
     from trainguard_transformers.workload import describe
 
     return describe(launch)
+
+
+@hookimpl(trylast=True)
+def trainguard_model(launch: Launch, name: str, files: Files, download: bool) -> Workload:
+    from trainguard_transformers.checkpoints.describe import describe_model
+
+    return describe_model(launch, name, files, download)
 
 
 @hookimpl

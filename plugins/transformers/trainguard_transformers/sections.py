@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from trainguard.api import Field, Section, Settings
+from trainguard.api import Field, Launch, NotKnown, Section, Settings
 from trainguard_transformers.releases import RELEASES
 
 # The entries are the flags that HfArgumentParser makes of TrainingArguments.
@@ -82,3 +82,17 @@ class Recipe(NamedTuple):
 TRAINER = Section[TrainerArguments]("trainer")
 MODEL_OPTIONS = Section[ModelOptions]("trainer.model")
 RECIPE = Section[Recipe]("trainer.recipe")
+
+
+def optimizer_name(launch: Launch) -> str | None:
+    """Return the Trainer's `optim`. Its default is fused AdamW in present releases."""
+    if TRAINER not in launch:
+        return None
+    if isinstance(name := launch[TRAINER].optim.raw, str):
+        return name
+    try:
+        versions = launch.versions
+        fused = versions.match("transformers", ">=4.55") and versions.match("torch", ">=2.8")
+    except NotKnown:
+        fused = True
+    return "adamw_torch_fused" if fused else "adamw_torch"

@@ -6,12 +6,13 @@ import re
 import sys
 from typing import Any
 
-from trainguard.api import FlagTable, Launch, Settings, source_of
+from trainguard.api import FlagTable, Launch, NotKnown, Setting, Settings, source_of
 from trainguard.cost import Lora
 from trainguard_accelerate.sections import ACCELERATE, uses_deepspeed
 from trainguard_transformers.readers.model_options import positive_count, read_model_options
 from trainguard_transformers.sections import MODEL_OPTIONS, RECIPE, TRAINER
 
+HALF_TYPES = ("bf16", "fp16", "fp8", "bfloat16", "float16")
 # Scripts with a training loop of their own copy these flags from the Trainer.
 _COPIED_FLAGS = FlagTable(
     {
@@ -29,6 +30,11 @@ _MAY_TRAIN_LESS = (
     r"(?i)peft|lora(?![a-z])|adapter|freez|frozen|requires_grad|quantiz|bnb|load_in_|optimizers?\b"
     r"|num_hidden_layers|\.layers\b|device_map|tp_plan|fully_shard|\(Trainer\)|\boptim\b"
 )
+# With one of these, a script may need much less memory than its flags say.
+_MAY_NEED_LESS = (
+    r"(?i)peft|lora(?![a-z])|freez|requires_grad|quantiz|load_in_[48]|device_map|tp_plan|liger"
+    r"|unsloth|8bit|galore|gradient_checkpointing_enable|gradient_checkpointing\s*=\s*True"
+)
 _PLAIN_IMPORTS = {"accelerate", "datasets", "evaluate", "numpy", "torch", "transformers"}
 
 
@@ -45,14 +51,53 @@ class TrainingProgram:
         self._trainer = launch.get(TRAINER) or Settings()
         self._launcher = launch.get(ACCELERATE) or Settings()
 
-    def _value(self, key: str) -> Any:
-        """Return what the user wrote, or else a default. The default optimizer is not used."""
+    def _setting(self, key: str) -> Setting[Any] | None:
+        """Return what the user wrote, or else a default."""
         sources = (self._trainer, self._model, self._own, self._launcher)
         found = [each[key] for each in sources if key in each]
         chosen = [each for each in found if each.given and each.raw is not None]
-        if not chosen and key != "optim":
-            chosen = found
-        return chosen[0].value if chosen and chosen[0].known else None
+        return next(iter(chosen or found), None)
+
+    def _value(self, key: str) -> Any:
+        setting = self._setting(key)
+        return setting.value if setting and setting.known else None
+
+    def why_unknown(self, key: str) -> str | None:
+        """Return the reason if the launch sets a value that could not be read."""
+        setting = self._setting(key)
+        return setting.unknown.reason if setting and setting.unknown else None
+
+    def is_since(self, package: str, version: str) -> bool:
+        """A release that is not known is taken to be a present one."""
+        try:
+            return self._launch.versions.match(package, f">={version}")
+        except NotKnown:
+            return True
+
+    @property
+    def uses_trainer(self) -> bool:
+        return TRAINER in self._launch
+
+    def loaded_bytes(self, stored_bytes: int | None) -> int:
+        """Return the bytes of a weight as the program loads it."""
+        dtype = self.text("dtype")
+        if dtype is None and source_of(self._launch).mentions(r"dtype\s*=\s*torch\.b?float16"):
+            return 2
+        if dtype is None and self.uses_trainer and self.is_since("transformers", "5"):
+            dtype = "auto"
+        return (stored_bytes or 4) if dtype == "auto" else 2 if dtype in HALF_TYPES else 4
+
+    def kernels(self) -> dict[str, Any] | None:
+        """Liger replaces the norms and the activation function, as well as the loss."""
+        if not self.switch("fused_loss"):
+            return None
+        liger = "liger" in self._model.fused_loss.name and self._model.fused_loss.given
+        return {"loss": "fused", "norm": "fused"} if liger else {"loss": "fused"}
+
+    def may_need_less(self) -> bool:
+        """Return whether the script seems to save memory in code. A tool's recipe says it all."""
+        stated = RECIPE in self._launch or self.text("tuning") == "full"
+        return not stated and source_of(self._launch).mentions(_MAY_NEED_LESS)
 
     def text(self, key: str) -> str | None:
         value = self._value(key)
@@ -66,10 +111,6 @@ class TrainingProgram:
 
     def switch(self, key: str) -> bool:
         return str(self._value(key)).lower() not in ("none", "false", "f", "no", "n", "0")
-
-    @property
-    def quantized(self) -> bool:
-        return self.switch("quantization_bits")
 
     @property
     def uses_other_engine(self) -> bool:
@@ -86,7 +127,12 @@ class TrainingProgram:
 
     def proves_full_training(self) -> bool:
         program = self._launch.program
-        if program is None or self._own.gap or self._trainer.gap or self.quantized:
+        if (
+            program is None
+            or self._own.gap
+            or self._trainer.gap
+            or self.switch("quantization_bits")
+        ):
             return False
         changes_model = r"--.*(freez|frozen|config.overrides|config.name)"
         if any(re.match(changes_model, word.text) for word in program.words):

@@ -1,11 +1,10 @@
-"""What ways of sharding one job cost, as sentences for findings."""
+"""Sentences for findings that say what a way of sharding costs."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from trainguard.cost.workload import Share, Workload
-from trainguard.model.files import InputError
 from trainguard.model.settings import NotKnown
 
 if TYPE_CHECKING:
@@ -14,8 +13,9 @@ if TYPE_CHECKING:
 
 
 def quote_sharding(launch: Launch, layouts: dict[str, int], nodes: int, *, regathers: bool) -> str:
-    """`layouts` gives the consecutive ranks of one shard group, by a phrase such as "per node".
+    """Return a sentence that compares the memory and the traffic of several ways to shard.
 
+    `layouts` maps a phrase such as "per node" to the consecutive ranks of one shard group.
     `regathers` says whether the backward pass gathers the weights again. The figures are bytes
     and seconds where the model and the GPU are known, and otherwise in proportion to the model.
     """
@@ -31,7 +31,7 @@ def quote_sharding(launch: Launch, layouts: dict[str, int], nodes: int, *, regat
 
 
 def quote_wrapping(launch: Launch) -> str:
-    """What one unit for the whole model costs. Empty if the model is not known."""
+    """Return a sentence on the cost of one FSDP unit for the whole model, if that is known."""
     workload = _known_workload(launch)
     if not (workload and workload.model and workload.state):
         return ""
@@ -53,9 +53,9 @@ def _known_workload(launch: Launch) -> Workload | None:
 
     try:
         workload = describe(launch)
-    except (NotKnown, InputError):
+    except NotKnown:
         return None
-    return None if workload.doubtful else workload
+    return None if workload.doubtful or workload.doubts or workload.omissions else workload
 
 
 class _Groups:
@@ -110,7 +110,7 @@ def _traffic(launch: Launch, workload: Workload | None, groups: _Groups) -> str 
     crossing = groups.crossing()
     if not (workload and workload.model and workload.state):
         return f"sends {crossing:.2g} times the model's size from each node" if crossing else None
-    if workload.lora:  # its gradients are a sliver of the model, which the figures here ignore
+    if workload.lora:  # only the small adapters have gradients, so these figures do not apply
         return None
     from trainguard.cost.collectives.network import Network
     from trainguard.cost.units import show_bytes, show_seconds

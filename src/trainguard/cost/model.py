@@ -35,6 +35,11 @@ class Tensor(NamedTuple):
     # How tensor and expert parallelism cut it: not at all, "tensor" or "expert".
     cut: str | None = None
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether this is a matrix inside a layer, which is what quantization and FP8 apply to."""
+        return "_proj" in self.name or self.name == "experts"
+
 
 def elements(tensors: list[Tensor]) -> int:
     return sum(tensor.rows * tensor.columns for tensor in tensors)
@@ -66,6 +71,28 @@ class Model(NamedTuple):
     capped_logits: bool = False
     experts: Experts | None = None
     latent: Latent | None = None
+    # "plain" is torch's cross entropy, and "in-place" works on one fp32 copy of the logits.
+    # "no-copy" overwrites the logits themselves, and "fused" never holds all of them at once.
+    loss: str = "plain"
+    # Whether unfused attention computes its softmax in fp32.
+    fp32_softmax: bool = True
+    # Where dropout keeps a mask: in "attention", and on the "hidden" states.
+    dropout: tuple[str, ...] = ()
+    # The extra layers of multi-token prediction. Each computes logits of its own.
+    prediction_layers: int = 0
+    # The parameters outside the decoder, such as those of a vision tower.
+    other_parameters: int = 0
+    # The bytes of a weight in the checkpoint, if that is known.
+    stored_bytes: int | None = None
+
+    @classmethod
+    def of_size(cls, kind: str, parameters: int) -> Model:
+        """Return a model of which only the number of parameters is known."""
+        return cls(kind, 0, 0, 0, 0, 0, 0, 0, other_parameters=parameters)
+
+    @property
+    def shape_known(self) -> bool:
+        return self.layers > 0
 
     def is_sparse(self, layer: int) -> bool:
         return self.experts is not None and layer in self.experts.layers
@@ -153,8 +180,17 @@ class Model(NamedTuple):
             ffn = experts.shared_ffn
         return tensors + (self.mlp_in(ffn) + self.mlp_out(ffn) if ffn else [])
 
+    def prediction(self) -> list[Tensor]:
+        """All the layers of multi-token prediction. They share the embedding and the head."""
+        if not self.prediction_layers:
+            return []
+        joining = self._linear("eh_proj", self.hidden, 2 * self.hidden)
+        layer = self.layer(self.is_sparse(self.layers - 1))
+        return (layer + joining + self.norm_tensors(self.hidden) * 3) * self.prediction_layers
+
     def parameter_count(self) -> int:
         sparse = sum(map(self.is_sparse, range(self.layers)))
         ends = self.embedding() + self.norm_tensors(self.hidden) + self.head() * (not self.tied)
         dense = (self.layers - sparse) * elements(self.layer(False))
-        return elements(ends) + dense + sparse * elements(self.layer(True))
+        extra = elements(self.prediction()) + self.other_parameters
+        return elements(ends) + dense + sparse * elements(self.layer(True)) + extra

@@ -29,6 +29,10 @@ class Section(Generic[T]):
         return f"Section({self.name!r})"
 
 
+# The nodes, and the ranks on each, that a config asks for when it is given without its launch.
+CONFIGURED_RANKS = Section[tuple[int, int]]("core.configured_ranks")
+
+
 class Field(Generic[T]):
     """A typed attribute of a `Settings` subclass: `bf16 = Field[bool]()`.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from trainguard.api import (
+    CONFIGURED_RANKS,
     Command,
     CommandLine,
     Document,
@@ -66,6 +67,10 @@ def read_launcher(command: Command, words: tuple[Word, ...], launch: Launch) -> 
 def read_lone_config(document: Document, launch: Launch) -> None:
     config = load_launcher_config(launch, document, document.start.file or "")
     _add_sections(launch, CommandLine(Settings(), [], ()), config, launch.topology.visible_gpus)
+    written = launch[ACCELERATE].num_processes
+    ranks, nodes = written.raw, launch[ACCELERATE].num_machines.raw
+    if written.given and type(ranks) is int and type(nodes) is int and 0 < nodes <= ranks:
+        launch[CONFIGURED_RANKS] = nodes, ranks // nodes
 
 
 def _add_sections(

@@ -1,4 +1,4 @@
-"""Whether the model fits the GPU."""
+"""Whether the job fits the memory of its GPUs and of its hosts."""
 
 from __future__ import annotations
 
@@ -7,69 +7,90 @@ from typing import TYPE_CHECKING
 
 from trainguard.checking.unread import unread_arguments
 from trainguard.engine.rule import rule
-from trainguard.model.files import InputError
-from trainguard.model.findings import Finding, error, note
+from trainguard.model.findings import Finding, error, note, warning
 from trainguard.model.launch import Launch
 from trainguard.model.settings import NotKnown, Unknown
 
 if TYPE_CHECKING:
-    from trainguard.cost.memory.estimate import Memory
+    from trainguard.cost.memory.fit import Fit
     from trainguard.cost.workload import Workload
 
-# Where no run backs the peak, a small excess may be the estimate's own error.
-_UNBACKED_MARGIN = 1.2
 
-
-@rule("gpu-memory", "error", evidence="the state's size in real CPU runs, against the GPU's report")
+@rule("gpu-memory", "error", evidence="real tensors on CPU, and published runs on GPUs")
 def gpu_memory(launch: Launch) -> Iterator[Finding]:
-    """The job does not fit in the GPU's memory, or probably does not.
+    """The job is expected to run out of GPU memory.
 
-    It applies when `--gpu` is given and the model is known: from Megatron's flags, or from a
-    `config.json` that is local or already in the Hugging Face cache. Otherwise memory is listed
-    as not checked. So is that of a launch that does not seem to train, a script that shards by
-    itself, a quantized or multimodal model, and a program with settings that were not read.
+    The rule applies when the GPU and the model are known. The model comes from Megatron's flags,
+    or from a `config.json` that is local or already in the Hugging Face cache. If no estimate can
+    be made, or the estimate may be wrong, memory is listed as not checked, with the reason.
 
-    It is an error only if parameters, gradients and optimizer state alone exceed the GPU, in the
-    narrowest types that the launch allows, and the launch proves that every parameter trains. A
-    script may freeze layers or add LoRA in code, so in every other case it is a note.
-    `trainguard estimate memory` shows the parts and the assumptions.
+    It is an error if parameters, gradients and optimizer state alone exceed the GPU, in the
+    narrowest types that the launch allows, and the launch proves that every parameter trains.
+    Otherwise it is a warning. It is only a note if the script seems to save memory in its own
+    code, for example by freezing layers. `trainguard estimate memory` shows the parts and the
+    assumptions.
     """
-    if launch.live or launch.program is None or not launch.gpu.known:
+    if launch.live or not launch.gpu.known:
         return
     gpu = launch.gpu.value
     try:
         if gpu.capacity_bytes is None:
             raise NotKnown(Unknown(f"the capacity of the {gpu} is not known"))
         workload = _workload(launch)
+        from trainguard.cost.memory.fit import ASSUMED_SEQ_LEN, DOES_NOT_FIT, FITS, fit_of
+
+        fit = fit_of(workload, gpu)
+        verdict = fit.verdict
+        if verdict is None and not workload.seq_len and "seq_len" not in workload.unread:
+            # An assumed length may show that all is well, but it is no ground for an alarm.
+            usual = fit_of(workload.with_layout(seq_len=ASSUMED_SEQ_LEN), gpu).verdict
+            verdict = FITS if usual == FITS else None
+        if verdict is None:
+            if workload.omissions:
+                raise NotKnown(Unknown(workload.omissions[0]))
+            raise NotKnown(Unknown("the sequence length is not known", "--seq-len"))
     except NotKnown as stop:
-        if launch.gpu.name != "--gpu":  # the job spec names the GPU, and nobody asked about memory
-            return
         reason, remedy = stop.unknown
-        if remedy == "--model":
-            remedy = "run trainguard estimate memory with --model"
+        if remedy in ("--model", "--seq-len"):
+            remedy = f"run trainguard estimate memory with {remedy}"
         raise NotKnown(Unknown(f"GPU memory was not estimated: {reason}", remedy)) from None
+    if verdict != DOES_NOT_FIT and "micro_batch" in workload.unread:
+        raise NotKnown(Unknown("GPU memory was not estimated: the micro-batch is not known"))
+    if verdict == DOES_NOT_FIT:
+        yield _finding(launch, workload, fit, gpu.capacity_bytes)
+
+
+def _offloads_within_a_limit(launch: Launch) -> bool:
+    if launch.live or not launch.placement.memory_per_node:
+        return False
+    entries = (each for name in launch.frameworks for each in launch.sections[name].entries.items())
+    offloads = (setting.raw for key, setting in entries if "offload" in key)
+    return any(raw is True or raw in ("cpu", "true") for raw in offloads)
+
+
+@rule("host-memory", "warning", when=_offloads_within_a_limit)
+def host_memory(launch: Launch) -> Iterator[Finding]:
+    """The job offloads more than the host memory that it asks the scheduler for.
+
+    Offloaded weights, gradients and optimizer state stay in host memory for the whole job. The
+    scheduler kills a job that exceeds its request, often with no message from the program. The
+    estimate leaves out the program itself, its data loaders, and the loading of the checkpoint.
+    """
     from trainguard.cost.memory.estimate import estimate_memory
+    from trainguard.cost.memory.fit import host_bytes_per_node
     from trainguard.cost.units import show_bytes
 
-    memory = estimate_memory(workload)
-    margin = 1 if workload.peak_backed else _UNBACKED_MARGIN
-    if max(memory.resident_bytes, memory.tensor_bytes / margin) <= gpu.capacity_bytes:
-        return
-    job = f"{memory.model.parameter_count() / 1e9:.1f} billion parameters under {memory.state.name}"
-    limit = f"the {gpu} has {show_bytes(gpu.capacity_bytes)}"
-    state = f"{show_bytes(memory.resident_bytes)} for parameters, gradients and optimizer state"
-    fix = f"{_remedy(memory, gpu.capacity_bytes)} `trainguard estimate memory` shows the parts."
-    least = memory.resident_bytes * memory.state.least_share
-    if workload.trains_all and least > (gpu.memory_bytes or gpu.capacity_bytes):
-        yield error(f"{job} need {state} on a GPU, and {limit}: the job runs out of memory.", fix)
-    else:
-        condition = "" if workload.trains_all or workload.lora else ", if all of them train"
-        if workload.seq_len:
-            condition = f" for {workload.micro_batch or 1} x {workload.seq_len} tokens{condition}"
-        yield note(
-            f"{job} need about {show_bytes(memory.tensor_bytes)} on a GPU{condition}, with "
-            f"{state}, and {limit}.",
-            fix,
+    try:
+        workload = _workload(launch)
+    except NotKnown as stop:
+        raise NotKnown(Unknown(f"host memory was not estimated: {stop.unknown.reason}")) from None
+    memory, requested = estimate_memory(workload), launch.placement.memory_per_node or 0
+    needed = host_bytes_per_node(memory, launch.topology)
+    if needed > requested:
+        yield (note if workload.may_need_less else warning)(
+            f"{memory.state.name} keeps at least {show_bytes(needed)} in the host memory of each "
+            f"node, but the job asks for {show_bytes(requested)}. The scheduler will kill it.",
+            f"Ask for more than {show_bytes(needed)} on a node, use more nodes, or offload less.",
         )
 
 
@@ -79,19 +100,39 @@ def _workload(launch: Launch) -> Workload:
 
     if unread_arguments(launch):
         raise NotKnown(Unknown("some of the program's settings were not read"))
-    try:
-        workload = describe(launch)
-    except InputError as refusal:
-        raise NotKnown(Unknown(str(refusal).partition("; pass --model")[0], "--model")) from None
-    if workload.doubtful:
-        raise NotKnown(Unknown("the estimate does not cover this kind of model or program"))
+    workload = describe(launch)
+    if workload.doubtful or workload.doubts:
+        reason = "a plugin says that the estimate does not cover this job"
+        raise NotKnown(Unknown(next(iter(workload.doubts), reason)))
     return workload
 
 
-def _remedy(memory: Memory, capacity: int) -> str:
-    if memory.resident_bytes > capacity:
-        factor = memory.resident_bytes / capacity
-        return f"Shard the state at least {factor:.1f} times as widely, or offload it."
-    if memory.parts["activations"] + memory.parts["logits"] > memory.tensor_bytes - capacity:
+def _finding(launch: Launch, workload: Workload, fit: Fit, capacity: int) -> Finding:
+    from trainguard.cost.units import show_bytes
+
+    memory, gpu = fit.memory, launch.gpu.value
+    job = f"{memory.model.parameter_count() / 1e9:.1f} billion parameters under {memory.state.name}"
+    limit = f"the {gpu} has {show_bytes(capacity)}"
+    state = f"{show_bytes(memory.resident_bytes)} for parameters, gradients and optimizer state"
+    fix = f"{_fix(launch, workload, fit, capacity)} `trainguard estimate memory` shows the parts."
+    least = memory.resident_bytes * memory.state.least_share
+    is_exact = memory.model.shape_known and not memory.model.other_parameters
+    if workload.trains_all and is_exact and least > (gpu.memory_bytes or capacity):
+        return error(f"{job} need {state} on a GPU, and {limit}. The job runs out of memory.", fix)
+    batch = f" for {workload.micro_batch or 1} x {workload.seq_len} tokens" * bool(workload.seq_len)
+    message = f"{job} need about {show_bytes(fit.total_bytes)} on a GPU{batch}, with {state}"
+    if workload.may_need_less:
+        return note(
+            f"{message}, and {limit}. The job runs out of memory, unless the script saves enough "
+            "in its own code.",
+            fix,
+        )
+    condition = "" if workload.trains_all or workload.lora else ", if all the parameters train"
+    return warning(f"{message}, and {limit}. The job will run out of memory{condition}.", fix)
+
+
+def _fix(launch: Launch, workload: Workload, fit: Fit, capacity: int) -> str:
+    parts = fit.memory.parts
+    if parts["activations"] + parts["logits"] > fit.total_bytes - capacity:
         return "Lower the micro-batch or the sequence length, or recompute activations."
-    return "Shard the state more widely, or offload it."
+    return "Shard the state over more GPUs, or offload it."

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from trainguard.cost.model import Experts, Model, Tensor
-from trainguard.cost.workload import Lora, Parallel, State
+from trainguard.cost.workload import Parallel, State, Workload
 
 _FP32 = 4
 # Unfused, the backward pass of an RMS norm holds six fp32 copies of its input at once.
@@ -23,15 +23,26 @@ class Block(NamedTuple):
     tensors: list[Tensor]
 
 
+def _recomputed(blocks: list[Block], inputs: float) -> Block:
+    """Return one block that saves only its inputs, and runs `blocks` again in the backward pass."""
+    saved = peak = 0.0
+    for block in blocks:
+        peak = max(peak, saved + block.peak)
+        saved += block.saved
+    return Block(inputs, peak, [tensor for block in blocks for tensor in block.tensors])
+
+
 class Blocks:
     """The blocks of a model on one GPU, in the order of the forward pass."""
 
-    def __init__(
-        self, model: Model, parallel: Parallel, state: State, scores: int, lora: Lora | None
-    ) -> None:
-        """`scores` is how many of them a head keeps for each token: none, if attention is fused."""
-        self._scores = scores * model.heads / parallel.tensor
-        self._model, self._parallel, self._lora, self._casts = model, parallel, lora, state.casts
+    def __init__(self, model: Model, state: State, workload: Workload) -> None:
+        self._model, self._lora, self._casts = model, workload.lora, state.casts
+        self._parallel = parallel = workload.parallel or Parallel()
+        # The attention scores of one token. A fused kernel keeps none.
+        keys = (workload.seq_len or 0) if workload.eager_attention else 0
+        self._scores = keys * model.heads / parallel.tensor
+        self._recomputes_scores, self._fp8 = workload.recompute_attention, workload.fp8
+        self._recomputed = workload.recomputed_parts or frozenset()
         self._element = state.compute_bytes
         self._fused = model.norm == "fused"
         self._stream_element = _FP32 if state.autocast else state.compute_bytes
@@ -44,10 +55,13 @@ class Blocks:
         return width * self._element / self._parallel.tensor
 
     def _input(self, size: float, tensors: list[Tensor]) -> float:
-        """What projections save of their one input: a cast makes each a copy, and a frozen one
-        with no adapter needs none.
+        """Return what some projections save of the input that they share.
+
+        If the input is cast, each saves its own copy. A frozen one with no adapter saves nothing.
         """
         lora = self._lora
+        if self._fp8:
+            size /= self._element
         readers = sum(lora.adapts(each) if lora else each.columns > 1 for each in tensors)
         narrow = readers * lora.rank * self._element if lora else 0
         return size * (readers if self._casts else min(readers, 1)) + narrow
@@ -64,8 +78,12 @@ class Blocks:
     def layer(self, sparse: bool) -> list[Block]:
         model = self._model
         feed = self._sparse(model.experts) if sparse and model.experts else self._mlp(model.ffn)
+        if ("experts" if sparse else "mlp") in self._recomputed:
+            feed = [_recomputed(feed, self.stream)]
         norm = self.norm()._replace(tensors=model.norm_tensors(model.hidden))
         before, after = [norm] * model.norms_before, [norm] * model.norms_after
+        if "hidden" in model.dropout:  # its mask has one byte for each element
+            after.append(Block(self._width, self._width + self.stream, []))
         return [*before, *self._attention(), *after, *before, *feed, *after]
 
     def _attention(self) -> list[Block]:
@@ -88,20 +106,30 @@ class Blocks:
         saved = inputs + output + model.heads * _FP32 / self._parallel.tensor
         if model.merged and not self._fused:  # the values are a view of the whole projection
             saved += query + key
-        if self._lora and self._casts:  # otherwise the projection shares attention's own output
+        if self._fp8 or (self._lora and self._casts):  # otherwise the two share one tensor
             saved += self._input(output, model.attention_out())
         return [*blocks, Block(saved, saved + inputs + output, model.attention_out())]
 
     def _eager_attention(self, query: float, output: float) -> list[Block]:
-        """Keys and values are repeated for every head, and the softmax runs in fp32."""
-        plain, wide = self._scores * self._element, self._scores * _FP32
-        inputs = 2 * query + plain * self._model.capped_scores
-        cast = plain if self._element < _FP32 else 0
-        return [
-            Block(inputs + wide, inputs + 3 * wide + output, []),
-            Block(cast + output, cast + plain + 3 * output, []),
-            Block(output, 2 * output, self._model.attention_out()),
+        """Keys and values are repeated for every head, and the probabilities are saved."""
+        model, plain = self._model, self._scores * self._element
+        softmax = self._scores * _FP32 if model.fp32_softmax else plain
+        inputs = 2 * query + plain * model.capped_scores
+        # The product with the values saves the result of the dropout, or else of the cast.
+        kept = plain if softmax > plain else 0
+        if "attention" in model.dropout:
+            kept = plain + self._scores
+        # torch's softmax holds three tensors in its backward pass. A fused one works in place.
+        blocks = [
+            Block(
+                inputs + softmax, inputs + softmax * (3 if model.fp32_softmax else 2) + output, []
+            ),
+            Block(kept + output, kept + plain + 3 * output, []),
         ]
+        if self._recomputes_scores:
+            blocks = [_recomputed(blocks, 2 * query + output)]
+        projected = self._input(output, model.attention_out()) if self._fp8 else output
+        return [*blocks, Block(projected, 2 * output, model.attention_out())]
 
     def _mlp(self, ffn: int) -> list[Block]:
         first, last = self._model.mlp_in(ffn), self._model.mlp_out(ffn)
@@ -132,6 +160,8 @@ class Blocks:
         inner = copies * experts.ffn * self._element / parallel.expert_tensor
         routed = self._feed(rows, inner, model.experts_in(experts), model.experts_out(experts))
         routed[0] = routed[0]._replace(peak=2 * rows + inner * (2 if model.gated else 1))
+        if "expert activation" in self._recomputed:
+            routed[-1] = routed[-1]._replace(saved=0)
         source = self._width * self._element
         saved = source + experts.number * _FP32 + experts.top_k * 32  # and four lists of indices
         router = Block(saved, saved + 2 * source, model.router(experts))
@@ -147,11 +177,16 @@ class Blocks:
         return [*shared, *blocks, *gate]
 
     def logits(self) -> tuple[float, float, float]:
-        """Their bytes at the peak of the loss, at that of its backward pass, and as a gradient."""
+        """Return their bytes at the peak of the loss, in its backward pass, and as a gradient."""
         vocab = self._model.vocab / self._parallel.tensor
         plain = vocab * self._element
         capped = plain * self._model.capped_logits
-        if self._model.kind == "megatron":  # its cross entropy works in place on one fp32 copy
+        if self._model.loss == "fused":
+            # A chunk of logits is as large as the hidden states, and so is their gradient.
+            return 2 * self.stream, self.stream, 0
+        if self._model.loss == "no-copy":
+            return plain, plain, plain
+        if self._model.loss == "in-place":
             return plain + vocab * _FP32, plain + vocab * _FP32, plain
         upcast = plain if self._element < _FP32 else 0
         return capped + upcast + 2 * vocab * _FP32, capped + 3 * vocab * _FP32, plain

@@ -1,12 +1,13 @@
-"""The memory of a workload's fullest GPU."""
+"""The tensors on a workload's fullest GPU."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+from trainguard.cost.memory.layers import Layers
 from trainguard.cost.memory.step import Step
 from trainguard.cost.model import Model
-from trainguard.cost.workload import Parallel, State, Workload
+from trainguard.cost.workload import State, Workload
 
 
 class Memory(NamedTuple):
@@ -20,21 +21,33 @@ class Memory(NamedTuple):
     resident: dict[str, int]
     # The pipeline stage of that GPU, from 0.
     stage: int
+    # What its rank has offloaded to host memory.
+    host_bytes: int
 
     @property
     def resident_bytes(self) -> int:
         return sum(self.resident.values())
 
 
-def estimate_memory(workload: Workload) -> Memory:
-    """The workload must have a model and a state. With no `seq_len`, activations are left out."""
+def estimate_memory(workload: Workload, stage: int | None = None) -> Memory:
+    """Estimate the fullest pipeline stage, or the given one.
+
+    The workload must have a model and a state. With no `seq_len`, activations are left out.
+    """
     model, state = workload.model, workload.state
     if model is None or state is None:
         raise ValueError("the workload has no model or no state")
-    stages = range((workload.parallel or Parallel()).pipeline)
-    steps = [Step(model, state, workload, stage) for stage in stages]
-    peaks = [step.peak() for step in steps]
-    stage = max(stages, key=lambda each: peaks[each].bytes)
+    layers = Layers(model, state, workload)
+    last = layers.parallel.pipeline - 1
+    steps, seen = {}, set()
+    for each in range(last + 1) if stage is None else [stage]:
+        runs = layers.runs(each)
+        # A stage in the middle holds less than an earlier one with the same layers.
+        if each == last or runs not in seen:
+            steps[each] = Step(layers, each, runs)
+        seen.add(runs)
+    peaks = {each: step.peak() for each, step in steps.items()}
+    stage = max(peaks, key=lambda each: peaks[each].bytes)
     parts = {part: max(0, round(size)) for part, size in peaks[stage].parts.items()}
     total = steps[stage].total
     resident = {
@@ -42,4 +55,7 @@ def estimate_memory(workload: Workload) -> Memory:
         "gradients": round(total.gradients),
         "optimizer": round(total.optimizer),
     }
-    return Memory(model, state, sum(parts.values()), peaks[stage].moment, parts, resident, stage)
+    moment = peaks[stage].moment
+    return Memory(
+        model, state, sum(parts.values()), moment, parts, resident, stage, round(total.host)
+    )

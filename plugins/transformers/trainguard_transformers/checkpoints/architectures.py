@@ -1,15 +1,12 @@
-"""A model's shape from its Hugging Face config.json, on disk or in the hub's cache."""
+"""The shape of a language model, from the config.json of a known architecture."""
 
 from __future__ import annotations
 
-import json
-import os
 import reprlib
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from trainguard.cost.model import Experts, Latent, Model
-from trainguard.model.files import Document, Files, InputError
+from trainguard.api import InputError
+from trainguard.cost import Experts, Latent, Model
 
 _GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "num_key_value_heads": 4}
 # A config that is nested in another is saved without its defaults.
@@ -19,7 +16,7 @@ _DEEPSEEK = {"q_lora_rank": 1536, "first_k_dense_replace": 3, "n_shared_experts"
 _CLASSIC = {"gated": False, "merged": True, "norm": "fused"}
 _ALL_BIASES = ("qkv", "out", "mlp", "norm")
 
-# By model_type: what its code does unlike a Llama's, and the defaults of its config class.
+# By model_type: how its layers differ from a Llama's, and the defaults of its config class.
 _KINDS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "llama": ({}, {}),
     "granite": ({}, {}),
@@ -50,6 +47,12 @@ _KINDS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "gpt2": ({**_CLASSIC, "biases": _ALL_BIASES}, {"tie_word_embeddings": True}),
     "gpt_neox": ({**_CLASSIC, "biases": ("mlp", "norm")}, {"attention_bias": True}),
 }
+# The language models inside multimodal ones, by the architecture that has the same layers.
+_SAME_LAYERS = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), "qwen2"),
+    "qwen3_vl_text": "qwen3",
+    "qwen3_vl_moe_text": "qwen3_moe",
+}
 _LATENT = ("deepseek_v2", "deepseek_v3")
 _SPARSE = ("mixtral", "olmoe", "qwen2_moe", "qwen3_moe", *_LATENT)
 # transformers refuses SDPA for these.
@@ -60,76 +63,34 @@ _SYNONYMS = {
     "n_embd": "hidden_size",
     "n_head": "num_attention_heads",
     "n_layer": "num_hidden_layers",
+    "d_model": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "num_layers": "num_hidden_layers",
+    "depth": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "num_heads": "num_attention_heads",
+    "ffn_dim": "intermediate_size",
+    "ffn_hidden_size": "intermediate_size",
+    "d_ff": "intermediate_size",
+    "padded_vocab_size": "vocab_size",
     "n_inner": "intermediate_size",
     "num_local_experts": "num_experts",
     "n_routed_experts": "num_experts",
 }
-_MOST_LAYERS = 10_000
+MOST_LAYERS = 10_000
 
 
-class Checkpoint(NamedTuple):
-    model: Model
-    # How the real one differs, as clauses for the user.
-    caveats: tuple[str, ...]
-
-
-def find_config(name: str, files: Files, env: Mapping[str, str]) -> Document | None:
-    """`name` is a model's folder, its config.json, or its id on the hub. Nothing is downloaded."""
-    local = name if name.endswith(".json") else os.path.join(name, "config.json")
-    if os.path.exists(files.resolve(name)) or files.resolve(local) in files.written:
-        return files.read(local)
-    cache = env.get("XDG_CACHE_HOME") or os.path.join(env.get("HOME", "~"), ".cache")
-    home = env.get("HF_HOME") or os.path.join(cache, "huggingface")
-    hub = env.get("HF_HUB_CACHE") or env.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
-    folder = os.path.join(os.path.expanduser(hub), f"models--{name.replace('/', '--')}")
-    disk = Files(files.cwd)
-    revision = disk.read(os.path.join(folder, "refs", "main"))
-    if revision is None:
-        return None
-    return disk.read(os.path.join(folder, "snapshots", revision.text.strip(), "config.json"))
-
-
-def read_checkpoint(document: Document) -> Checkpoint:
-    """Raises InputError for a broken file, and for an architecture that is not modelled."""
-    file = document.start.file
-    try:
-        config = json.loads(document.text.removeprefix("\ufeff"))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{file}:{error.lineno}: not valid JSON: {error.msg}") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{file}: too deeply nested, or a number is too long") from None
-    try:
-        return _checkpoint_of(config if isinstance(config, dict) else {})
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
-
-
-def _checkpoint_of(config: dict[str, Any]) -> Checkpoint:
-    caveats = []
-    if config.get("quantization_config"):
-        caveats.append("unquantized weights, since quantization is not modelled")
-    for key in ("text_config", "llm_config"):
-        if isinstance(nested := config.get(key), dict):
-            caveats.append(f"only the language model of {key}, since the rest is not modelled")
-            tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
-            try:
-                return Checkpoint(model_of({**nested, **tied}), tuple(caveats))
-            except InputError as error:
-                raise InputError(f"{key}: {error}") from None
-    return Checkpoint(model_of(config), tuple(caveats))
+def is_modelled(config: dict[str, Any]) -> bool:
+    return str(config.get("model_type")) in (*_KINDS, *_SAME_LAYERS)
 
 
 def model_of(config: dict[str, Any]) -> Model:
-    kind = config.get("model_type")
-    if not isinstance(kind, str):
-        raise InputError("no model_type, so this is not a Hugging Face model config")
-    if kind not in _KINDS:
-        modelled = ", ".join(sorted(_KINDS))
-        raise InputError(f"the architecture {_brief(kind)} is not modelled; these are: {modelled}")
+    """Return the shape of an architecture that `is_modelled`. Raises InputError for a bad size."""
+    kind = _SAME_LAYERS.get(config["model_type"], config["model_type"])
     traits, defaults = _KINDS[kind]
-    keys = _Keys({**defaults, **{_SYNONYMS.get(key, key): value for key, value in config.items()}})
+    keys = ConfigKeys.of(config, defaults)
     hidden, heads = keys.size("hidden_size"), keys.size("num_attention_heads")
-    layers = keys.size("num_hidden_layers", most=_MOST_LAYERS)
+    layers = keys.size("num_hidden_layers", most=MOST_LAYERS)
     biases = traits.get("biases", ())
     biases += ("qkv", "out") * bool(keys.get("attention_bias"))
     biases += ("qkv",) * bool(keys.get("qkv_bias")) + ("mlp",) * bool(keys.get("mlp_bias"))
@@ -146,6 +107,7 @@ def model_of(config: dict[str, Any]) -> Model:
         learned_positions=keys.size("n_positions", 1024) if kind == "gpt2" else 0,
         capped_scores=bool(keys.get("attn_logit_softcapping")),
         capped_logits=bool(keys.get("final_logit_softcapping")),
+        dropout=("attention", "hidden") if kind == "gpt2" else (),
         **{**traits, "biases": biases},
     )
     if kind in _LATENT:
@@ -157,7 +119,14 @@ def _brief(value: Any) -> str:
     return reprlib.repr(value) if len(repr(value)) > 60 else repr(value)
 
 
-class _Keys(dict[str, Any]):
+class ConfigKeys(dict[str, Any]):
+    """A config with the key names of a Llama's."""
+
+    @classmethod
+    def of(cls, config: dict[str, Any], defaults: dict[str, Any] | None = None) -> ConfigKeys:
+        synonyms = {new: config[old] for old, new in _SYNONYMS.items() if old in config}
+        return cls({**(defaults or {}), **synonyms, **config})
+
     def size(self, key: str, default: int | None = None, least: int = 1, most: int = 10**9) -> int:
         value = default if self.get(key) is None else self[key]
         if value is None:
@@ -168,14 +137,14 @@ class _Keys(dict[str, Any]):
         return value
 
 
-def _with_latent_attention(model: Model, keys: _Keys) -> Model:
+def _with_latent_attention(model: Model, keys: ConfigKeys) -> Model:
     rope, query_rank = keys.size("qk_rope_head_dim"), keys.size("q_lora_rank", 0, least=0)
     latent = Latent(query_rank, keys.size("kv_lora_rank"), rope, keys.size("v_head_dim"))
     head_dim = keys.size("qk_nope_head_dim") + rope
     return model._replace(latent=latent, head_dim=head_dim, kv_heads=model.heads)
 
 
-def _experts(model: Model, keys: _Keys) -> Experts:
+def _experts(model: Model, keys: ConfigKeys) -> Experts:
     own_width = model.kind not in ("mixtral", "olmoe")
     ffn = keys.size("moe_intermediate_size") if own_width else model.ffn
     step, dense = keys.size("decoder_sparse_step", 1), keys.get("mlp_only_layers") or []
