@@ -2,8 +2,11 @@
 
 import json
 
+import pytest
+
 from tests.check.environments import SITE, environment_files
-from tests.support.checking import job
+from tests.support.checking import job, write_files
+from tests.support.processes import environment, python
 from tests.support.rule_cases import RuleCase, each_case
 
 LAUNCH = "torchrun --nproc_per_node 2 t.py"
@@ -113,3 +116,22 @@ CASES = [
 @each_case(CASES)
 def test_rule(case):
     case.verify()
+
+
+IN_A_JOB = """
+import transformers
+from tests.support.fake_gpus import GB200, fake_gpus
+fake_gpus(1, GB200, initialized=True)
+transformers.TrainingArguments("out", use_cpu=True, report_to=[])
+"""
+
+
+@pytest.mark.frameworks
+def test_a_running_job_is_told_that_torch_lacks_its_kernels(here):
+    write_files(here, environment_files("env", torch="2.13.0+cu126"))
+    env = environment()
+    env["PYTHONPATH"] += f":{here}/env/{SITE}"
+    done = python("-c", IN_A_JOB, env=env, cwd=here)
+    assert done.returncode == 0, done.output
+    (said,) = done.said
+    assert "error[torch-lacks-gpu-kernels]: torch 2.13.0+cu126" in said

@@ -64,8 +64,8 @@ def check(
                 limit.restart(limit.name)
             collector.add(reading)
     if not (collector.readings or collector.unusable or skip_unrelated):
-        for directory in map(os.fspath, files):
-            collector.add_not_checked("no launch found in this directory", directory)
+        for directory in files:
+            collector.add_not_checked("no launch found in this directory", os.fspath(directory))
     report = collector.report(reader.env, args)
     if report.unusable and not collector.readings:
         raise InputError("; ".join(report.unusable))
@@ -107,7 +107,8 @@ def _readings(
     if not (files or args):
         raise InputError("nothing to check: name a file, or give a launch command after --")
     opened: set[str] = set()
-    for source in inputs_named(map(os.fspath, files)) if files else [Input("the command")]:
+    named = inputs_named(os.fspath(each) for each in files)
+    for source in named if files else [Input("the command")]:
         if source.found and not source.is_script and os.path.abspath(source.path) in opened:
             continue  # it has been judged with its launch
         limit.restart(source.path)

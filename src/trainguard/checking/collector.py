@@ -114,7 +114,7 @@ class FindingCollector:
             env=env,
             file_texts=[text for reading in self.readings for text in reading.file_texts],
         )
-        hide = functools.cache(secrets.hide)
+        hide = functools.cache(lambda text: secrets.hide(_bounded(text)))
         return Report(
             [_masked(each, hide) for each in self._findings.values()],
             [
@@ -134,8 +134,7 @@ def _masked(finding: Finding, hide: Callable[[str], str]) -> Finding:
     repair = finding.repair
     if repair:
         repair = repair._replace(old=hide(repair.old), new=hide(repair.new))
-    message, fix = hide(_bounded(finding.message)), hide(_bounded(finding.fix))
-    return finding._replace(message=message, fix=fix, repair=repair)
+    return finding._replace(message=hide(finding.message), fix=hide(finding.fix), repair=repair)
 
 
 def _bounded(text: str) -> str:

@@ -7,6 +7,7 @@ The masks by name and by form, from `util.redaction`, apply on top of that.
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -58,11 +59,11 @@ class KnownSettings:
 
     @functools.cached_property
     def _settings(self) -> list[Setting[Any]]:
-        listed = "\n".join(key for keys in (TORCHRUN_FLAGS, *Table.loaded.values()) for key in keys)
+        listed = "\n".join(itertools.chain(TORCHRUN_FLAGS, *Table.loaded.values()))
         # Searching one text is quicker than converting thousands of keys.
         listed = f"\n{listed}\n".lower().replace("--", "\n").replace("-", "_").replace(".", "\n")
         is_listed = functools.cache(lambda name: f"\n{plain_name(name)}\n" in listed)
-        settings = []
+        settings: list[Setting[Any]] = []
         for launch in self._launches:
             settings += _settings_in((launch.topology, launch.placement))
             stored = _settings_in(tuple(launch.sections.values()))
