@@ -36,12 +36,12 @@ def _server(imports):
     return server
 
 
-def rehearse(program, files=None, imports=(), **fields):
+def rehearse(text, /, files=None, imports=(), **fields):
     """Rehearse the text of a program. With `imports=None` it starts as the command starts it."""
     folder = Path(tempfile.mkdtemp(dir=_folder.name))
-    for name, text in {"train.py": program, **(files or {})}.items():
+    for name, content in {"train.py": text, **(files or {})}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(textwrap.dedent(text))
+        (folder / name).write_text(textwrap.dedent(content))
     pairs, packages = plugins.stand_ins()
     defaults = {"interpreter": sys.executable, "program": "train.py", "ranks_per_node": 2}
     defaults |= {"stand_ins": pairs, "packages": packages, "timeout_seconds": 550}

@@ -11,7 +11,7 @@ PROGRAMS = {
         """
         model = DDP(net())
         optimizer = adam(model)
-        for (x,) in DataLoader(data(4000 + 4 * (rank == 0)), 4):
+        for (x,) in DataLoader(data(400 + 4 * (rank == 0)), 4):
             model(x.to(device) + rank).mean().backward()  # here
             optimizer.step()
     """,
@@ -262,6 +262,12 @@ ON_GPU_ONLY = {
         "exception",
         """
         torch.cuda.set_device(rank)  # here
+    """,
+    ),
+    "a sampler with the local rank": (
+        "same-samples",
+        """
+        sampler = DistributedSampler(data(), world, device.index)  # here
     """,
     ),
     "a batch that is too large": (

@@ -30,9 +30,11 @@ class Departures:
     value_invented: Place | None = None
     # Files of a checkpoint are missing, because the ranks that write them did not run.
     files_missing: Place | None = None
+    # The rehearsal raised Unsupported, which the program may have caught.
+    unsupported: Place | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.loop_cut or self.value_invented or self.files_missing)
+        return any(vars(self).values())
 
 
 # Messages that the supervisor does not answer.
@@ -184,6 +186,8 @@ class Batch:
     loss: int
     # True if the inputs were selected from a larger body of data, and not made up on the spot.
     from_dataset: bool
+    # True if random numbers were drawn before the forward pass, as in choosing the samples.
+    drawn: bool
     # True if the forward pass drew random numbers, as dropout does.
     random: bool
 

@@ -28,6 +28,7 @@ from trainguard.rehearsal.rank.storages import (
     CPU,
     EXACT,
     INVENTED,
+    byte_range,
     record_write,
     tag_of,
     tensors_in,
@@ -94,6 +95,9 @@ class Call:
         self.key = (lane, _counts[lane])
         self.reduction = _reduction_name(given.get("reduce_op"))
         self.in_reducer = thread.in_reducer
+        # With no live peer, there is nothing for the supervisor to match.
+        self._is_alone = not any(other != self.me and other in self.members for other in rank.live)
+        self._own_payload: Payload | None = None
 
     def _tensors(self, prefix: str) -> list[torch.Tensor]:
         names = (name for name in self.given if name.startswith(prefix) or name == "tensors")
@@ -101,19 +105,46 @@ class Call:
 
     def post(self) -> None:
         sends = self.name not in _ONE_SENDER or self.me == self.root
+        self._check_arguments()
+        self._note_traits()
+        payload, gpu = self._payload() if sends else None, self._nccl_gpu()
+        if self._is_alone:
+            self._own_payload = payload
+            return
         post = Post(
             self.key,
             self.members,
             self.name,
             self._describe_arguments(),
             user_place(),
-            self._payload() if sends else None,
-            self._nccl_gpu(),
+            payload,
+            gpu,
             0 if self.is_point_to_point else memory.take_host_peak(),
             self.is_point_to_point,
         )
         channel.tell(post)
-        self._note_traits()
+
+    def _check_arguments(self) -> None:
+        if any(tensor.layout != torch.strided for tensor in self.inputs):
+            raise Unsupported("The rehearsal cannot send sparse tensors between ranks.")
+        count = len(self.members)
+        sent, received = (
+            sum(tensor.numel() for tensor in side) for side in (self.inputs, self.outputs)
+        )
+        problem = None
+        if self.name == "all_gather" and len(self.outputs) != count * len(self.inputs):
+            problem = f"needs a list of {count} tensors, but was given {len(self.outputs)}"
+        elif self.name == "all_gather_into_tensor" and received != count * sent:
+            problem = f"needs an output {count} times the size of its input"
+        elif self.name == "reduce_scatter_tensor" and sent != count * received:
+            problem = f"needs an input {count} times the size of its output"
+        if problem:
+            refuse(ValueError(f"{self.name} over {count} ranks {problem}."), needs_gpu=False)
+        if self.backend == "nccl" and self.name in ("all_reduce", "broadcast"):
+            for tensor in self.inputs:
+                start, end = byte_range(tensor)
+                if tensor.numel() and end - start > tensor.nbytes:
+                    refuse(ValueError("Tensors must be contiguous"))
 
     def _describe_arguments(self) -> str:
         if self.name.startswith("all_to_all"):
@@ -134,8 +165,6 @@ class Call:
     def _payload(self) -> Payload | None:
         grade = EXACT
         for tensor in self.inputs:
-            if tensor.layout != torch.strided:
-                raise Unsupported("The rehearsal cannot send sparse tensors between ranks.")
             tag = tag_of(tensor)
             if values.too_large(tensor.numel(), tensor.dtype) and tensor.dtype != torch.uint8:
                 return None
@@ -180,7 +209,8 @@ class Call:
 
     def complete(self, optional: bool = False) -> bool:
         """Wait for the other ranks and write the results. Return False if the wait was put off."""
-        payloads = channel.ask(Wait(self.key, optional))
+        own = {self.me: self._own_payload}
+        payloads = own if self._is_alone else channel.ask(Wait(self.key, optional))
         if payloads is None:
             return False
         if self.outputs:

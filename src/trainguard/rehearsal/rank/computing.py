@@ -139,10 +139,10 @@ def run(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
                 largest = count
             if count > _TINY_INPUT and not (operator.selects and tag is first):
                 large = large or values.too_large(count, tensor.dtype)
-            if operator.reads_rows and not tag.sources and tag.nbytes >= 3 * tensor.nbytes:
+            if operator.reads_rows and tag.holds_dataset_of(tensor.nbytes):
                 sources |= FROM_DATASET
-    if operator.name == "index" and not sources:
-        sources = FROM_DATASET
+    if operator.name in ("index", "index_select") and first and first.holds_dataset_of(0):
+        sources |= FROM_DATASET
 
     if operator.gives_python_value:
         return _read(operator, args, kwargs, inputs, tags, grade)
@@ -293,11 +293,11 @@ def _plan(
             values.charge(0, args[0][0].numel() if args[0] else 0)
         return None, skip
     try:
-        results = results_of(operator.func, args, kwargs)
+        results = results_of(operator.func, args, kwargs, operator.is_pointwise)
     except Exception as error:
         if not skip:
             return None, False  # The true kernel decides.
-        if isinstance(error, NotImplementedError) or "fake impl" in str(error):
+        if isinstance(error, NotImplementedError) or re.search("fake impl|meta tensor", str(error)):
             text = f"The shape of the result of {operator.func} cannot be found without running it."
             raise Unsupported(text) from error
         raise

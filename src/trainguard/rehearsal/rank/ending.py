@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import re
 import sys
 import traceback
 from typing import NoReturn
@@ -13,6 +14,9 @@ from trainguard.rehearsal.protocol import Ended, Failure
 from trainguard.rehearsal.rank import channel, failures, memory, updates, weights
 from trainguard.rehearsal.rank.frames import user_place
 from trainguard.rehearsal.rank.state import rank
+
+_exit = os._exit
+_OUR_FILES = re.compile(r"/trainguard(/rehearsal|_\w+/stand_ins)/")
 
 
 def report_path(folder: str, pid: int) -> str:
@@ -24,7 +28,7 @@ def end_process(error: BaseException | None, *, interrupted: bool = False) -> No
     report = rank.report
     try:
         if error and not (isinstance(error, SystemExit) and not error.code):
-            traceback.print_exception(error)
+            _print_without_our_frames(error)
             report.failure = failures.describe(error)
         report.place = user_place()
         memory.add_to_report()
@@ -48,4 +52,23 @@ def end_process(error: BaseException | None, *, interrupted: bool = False) -> No
         os.rename(f"{path}.new", path)
         if not interrupted:
             channel.tell(Ended())
-    os._exit(1 if report.failure else 0)
+    _exit(1 if report.failure else 0)
+
+
+def _print_without_our_frames(error: BaseException) -> None:
+    summary = traceback.TracebackException.from_exception(error)
+    link: traceback.TracebackException | None = summary
+    while link:
+        link.stack[:] = [each for each in link.stack if not _OUR_FILES.search(each.filename)]
+        link = link.__cause__ or link.__context__
+    print("".join(summary.format()), end="", file=sys.stderr)
+
+
+def install() -> None:
+    def exit_at_once(status: int) -> NoReturn:
+        """Some programs end with `os._exit`, to avoid a hang as the interpreter shuts down."""
+        if rank.channel:
+            end_process(SystemExit(status))
+        _exit(status)
+
+    os._exit = exit_at_once

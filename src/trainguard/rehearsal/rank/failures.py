@@ -15,7 +15,7 @@ from types import FrameType
 
 from trainguard.rehearsal.protocol import Failure
 from trainguard.rehearsal.rank import memory
-from trainguard.rehearsal.rank.frames import is_our_frame, is_user_frame, module_of
+from trainguard.rehearsal.rank.frames import is_our_frame, is_user_frame, module_of, user_place
 from trainguard.rehearsal.rank.state import Unsupported, rank
 from trainguard.rehearsal.result import Place
 
@@ -50,9 +50,12 @@ _MISSING_FILE = re.compile(
 _TYPICAL_OF_SHORT_RUNS = re.compile(
     r"NoneType|(?i:empty|at least one|not enough|\bnan\b|sample|invalid gradient)"
 )
+_OUR_FUNCTION = re.compile(r"((_cuda_functions|install|Stream|Event)\.\S*|_cuda|_type)\(\)")
 _GPU_INTERFACE = re.compile(r"torch\.(cuda|accelerator|_C|Stream|Event)\b|get_accelerator\(|nccl")
 # The lines of ours that call torch. An exception that arises on them comes from torch itself.
-_CALLS_THROUGH = re.compile(r"\b(func|original|function|_Base\.\w+|run_backward|_op_dk)\(")
+_CALLS_THROUGH = re.compile(
+    r"\b(func|original|function|operator|iter|next|_Device|_Base\.\w+|run_backward)\(|% period"
+)
 
 
 def describe(error: BaseException) -> Failure:
@@ -96,7 +99,7 @@ def _user_place(error: BaseException, chain: list[BaseException]) -> Place:
         for frame, line in reversed(list(traceback.walk_tb(each.__traceback__))):
             if is_user_frame(frame):
                 return Place(frame.f_code.co_filename, line)
-    return Place()
+    return user_place()
 
 
 def _doubt(error: BaseException) -> str | None:
@@ -128,8 +131,8 @@ def _doubt(error: BaseException) -> str | None:
 
 
 def _may_exist_in_job(error: BaseException) -> bool:
-    if rank.report.departures.files_missing:
-        return True
+    if not rank.all_live:
+        return True  # A rank that is not running may write it.
     path = getattr(error, "filename", None)
     if not isinstance(path, str):
         return not rank.steps  # It may be a model or a dataset that the job downloads.
@@ -163,6 +166,13 @@ def _doubt_about_frames(error: BaseException, frames: _Frames) -> str | None:
     outside_user_code = itertools.takewhile(lambda each: not is_user_frame(each[0]), frames[::-1])
     if any(each.f_code.co_name == "<module>" for each, _ in outside_user_code):
         return "a library cannot be loaded here, and it may load in the job's environment"
+    in_shape_inference = re.match(r"torch\._(meta_registrations|refs|decomp|prims)", module)
+    if in_shape_inference and not isinstance(error, (RuntimeError, IndexError, ValueError)):
+        return "torch could not find the shapes of an operator without running it"
+    if re.match(r"torch\.(jit|onnx|export|_export|fx|_subclasses|_dynamo|_inductor)\b", module):
+        return "it traces the model, which the stand-ins may prevent"
+    if isinstance(error, TypeError) and _OUR_FUNCTION.match(str(error)):
+        return "a stand-in for the GPU lacks something that the program uses"
     by_accident = isinstance(error, (TypeError, AttributeError, KeyError))
     if by_accident and not _is_deliberate(frame, error) and _GPU_INTERFACE.search(statement):
         return "a stand-in for the GPU lacks something that the program uses"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib.util
 from typing import Any
 
@@ -139,27 +138,6 @@ def _patch_triton(module: Any) -> None:
 
     module.runtime.driver.set_active(Driver())
     module.runtime.JITFunction.run = module.runtime.Autotuner.run = run
-
-
-def _compile(model: Any = None, **options: Any) -> Any:
-    """Return what torch.compile returns, including its wrapper module, but run it eagerly."""
-    if model is None:
-        return functools.partial(_compile, **options)
-    return _wrap_as_compiled(model) if isinstance(model, torch.nn.Module) else model
-
-
-def _wrap_as_compiled(module: torch.nn.Module) -> Any:
-    frames = torch._dynamo.eval_frame
-
-    class Eager(frames.DisableContext):  # type: ignore[misc,name-defined]
-        def __call__(self, function: Any) -> Any:
-            return function
-
-    return frames.OptimizedModule(module, Eager())
-
-
-def install_compiler() -> None:
-    torch.compile = _compile
 
 
 def install() -> None:

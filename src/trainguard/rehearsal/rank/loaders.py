@@ -18,7 +18,7 @@ from trainguard.rehearsal.rank import memory
 from trainguard.rehearsal.rank.frames import user_place
 from trainguard.rehearsal.rank.patching import nothing, wrap
 from trainguard.rehearsal.rank.state import rank, thread
-from trainguard.rehearsal.result import Place
+from trainguard.rehearsal.result import Fault, Place
 
 
 class _Reads:
@@ -124,11 +124,32 @@ def note_training() -> None:
     _Reads.recent.clear()
 
 
+def note_evaluation() -> None:
+    _Reads.recent.clear()
+
+
+def _check_sampler(sampler: Any) -> None:
+    """Find a sampler that was given the rank within the node, as no two live ranks would show."""
+    own, local = rank.report.rank, rank.report.rank % rank.job.ranks_per_node
+    if sampler.rank == local != own and rank.world_size == rank.job.world_size:
+        message = (
+            f"Rank {own} gives this DistributedSampler its local rank, {local}. So every node "
+            f"reads the same samples, and only 1/{rank.job.nodes} of the dataset is ever used."
+        )
+        rank.report.faults.append(Fault("same-samples", message, user_place()))
+
+
 def install() -> None:
     @wrap(DataLoader, "__init__")
     def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
         vars(self)["_trainguard_place"] = user_place()
+
+    @wrap(DistributedSampler, "__init__")
+    def _(original: Any, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        if self.num_replicas == rank.world_size:
+            _check_sampler(self)
 
     @wrap(DistributedSampler, "__iter__")
     def _(original: Any, self: Any) -> Any:

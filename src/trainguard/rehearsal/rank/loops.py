@@ -10,7 +10,7 @@ import inspect
 import itertools
 import operator
 import sys
-import textwrap
+import threading
 import time
 import types
 from collections.abc import Hashable, Iterable, Iterator
@@ -40,14 +40,21 @@ def _cost() -> float:
 
 
 class _Periods:
-    """Conditions such as `step % 500 == 0`, which guard evaluations and saves."""
+    """Conditions such as `step % 500 == 0`, which guard evaluations and saves.
+
+    Before a loop is cut, those that have never been true are made true once. Each is known by its
+    site and its period.
+    """
 
     def __init__(self) -> None:
-        self.last_counter: dict[int, tuple[int, int]] = {}
-        # The sites whose counter rises as the program works, and that have not yet been true.
-        self.waiting: set[int] = set()
-        self.settled: set[int] = set()
-        self.due: set[int] = set()
+        # The counter that each last saw, and the value of `rank.activity` at that time.
+        self.last_seen: dict[tuple[int, int], tuple[int, int]] = {}
+        # Those whose counter rises as the program works, and that have not yet been true.
+        self.waiting: set[tuple[int, int]] = set()
+        self.settled: set[tuple[int, int]] = set()
+        self.due: set[tuple[int, int]] = set()
+        # The counters and periods that have been made true. They stay so wherever they are tested.
+        self.forced: set[tuple[int, int]] = set()
 
 
 _periods = _Periods()
@@ -55,19 +62,22 @@ _periods = _Periods()
 
 def remainder(counter: Any, period: Any, site: int) -> Any:
     result = counter % period
-    if type(counter) is not int or site in _periods.settled or thread.module_depth:
+    if type(counter) is not int or type(period) is not int or thread.module_depth:
         return result
-    last, activity = _periods.last_counter.get(site, (-1, -1))
-    _periods.last_counter[site] = (counter, rank.activity)
-    forced = site in _periods.due
-    if forced or (counter and not result) or activity == rank.activity or counter < last:
-        _periods.settled.add(site)
-        _periods.waiting.discard(site)
-    elif 0 <= last < counter:
-        _periods.waiting.add(site)
-    if forced and result:
-        _note_cut(source.sites[site])
-    return 0 if forced else result
+    key = (site, period)
+    if key not in _periods.settled:
+        last, activity = _periods.last_seen.get(key, (-1, -1))
+        _periods.last_seen[key] = (counter, rank.activity)
+        if key in _periods.due and counter > last and result:
+            _periods.forced.add((counter, period))
+            _note_cut(source.sites[site])
+        is_no_counter = counter < last or (counter > last and activity == rank.activity)
+        if is_no_counter or (counter and not result) or (counter, period) in _periods.forced:
+            _periods.settled.add(key)
+            _periods.waiting.discard(key)
+        elif 0 <= last < counter:
+            _periods.waiting.add(key)
+    return 0 if (counter, period) in _periods.forced else result
 
 
 def _note_cut(site: Site) -> None:
@@ -157,8 +167,9 @@ class Loop:
             bool(_periods.waiting) and self._is_training and not self._ran_periodic_work,
         )
         answer: LoopAnswer = channel.ask(question)
-        _periods.due = set(_periods.waiting) if answer.run_periodic_work else set()
-        self._ran_periodic_work |= answer.run_periodic_work
+        if answer.run_periodic_work:
+            _periods.due |= _periods.waiting
+            self._ran_periodic_work = True
         self._stop_after = answer.stop_after
         if answer.stop_after is not None:
             _cut_sites.add(self.site)
@@ -171,9 +182,8 @@ def _remaining(iterator: Any, done: int) -> int | None:
     if isinstance(iterator, (enumerate, zip)):
         inner = iterator.__reduce__()[1]
         counts = [_remaining(each, done) for each in inner if isinstance(each, Iterator)]
-        return (
-            None if None in counts else min(filter(lambda n: n is not None, counts), default=None)
-        )  # type: ignore[type-var]
+        known = [count for count in counts if count is not None]
+        return min(known, default=None) if len(known) == len(counts) else None
     if isinstance(iterator, types.GeneratorType):
         is_iter_method = iterator.gi_frame and iterator.gi_code.co_name == "__iter__"
         iterator = iterator.gi_frame.f_locals.get("self") if is_iter_method else None
@@ -207,7 +217,14 @@ class _ShortenedIterator:
 
 def iterate(items: Any, site: int) -> Any:
     inside_model = thread.module_depth or torch._C._current_graph_task_id() != -1
-    if inside_model or isinstance(items, (str, dict, set)):
+    # A list of names holds stages or tasks, each of which runs other code.
+    is_names = (
+        type(items) in (list, tuple)
+        and len(items) < 16
+        and all(type(item) is str for item in items)
+    )
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if inside_model or is_names or isinstance(items, (str, dict, set)) or not in_main_thread:
         return items
     return _ShortenedIterator(items, source.sites[site])
 
@@ -224,7 +241,7 @@ def shorten_loops_in(function: Any) -> None:
         return  # A closure cannot be compiled apart from the code around it.
     lines, first_line = inspect.getsourcelines(code)
     text = "".join(lines)
-    indented = text != textwrap.dedent(lines[0]) + "".join(lines[1:])
+    indented = text[0].isspace()
     tree = ast.parse("if True:\n" + text if indented else text)
     ast.increment_lineno(tree, first_line - 1 - indented)
     module = source.rewrite(tree, code.co_filename, __future__.annotations.compiler_flag)

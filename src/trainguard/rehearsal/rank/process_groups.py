@@ -76,6 +76,7 @@ def _new_group(
             args = (_shared_store("default"), *args[1:])
         collectives.forget_groups()
         rank.report.rank, rank.world_size = own, size
+        rank.live = (own,)
         if size > 1:
             rank.live = channel.ask(Rendezvous(own, size, str(backend), user_place()))
         progress.enter_phase("setup")

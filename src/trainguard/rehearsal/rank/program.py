@@ -23,8 +23,10 @@ from trainguard.rehearsal.rank import (
     autocast,
     checkpoints,
     collectives,
+    compilers,
     cuda,
     devices,
+    ending,
     kernels,
     loaders,
     loops,
@@ -36,7 +38,6 @@ from trainguard.rehearsal.rank import (
     wrappers,
 )
 from trainguard.rehearsal.rank.channel import Channel
-from trainguard.rehearsal.rank.ending import end_process
 from trainguard.rehearsal.rank.patching import after_import, nothing
 from trainguard.rehearsal.rank.state import rank
 
@@ -101,7 +102,7 @@ def _install_stand_ins(spare: dict[int, Connection]) -> None:
     torch.set_num_threads(1)
     torch.set_num_threads = nothing
     devices.install_storages()
-    kernels.install_compiler()
+    compilers.install()
     if rank.plan.has_gpus:
         for part in (devices, cuda, autocast, kernels):
             part.install()
@@ -110,6 +111,7 @@ def _install_stand_ins(spare: dict[int, Connection]) -> None:
     for part in (process_groups, collectives, training, wrappers, loaders, checkpoints, loops):
         part.install()
     processes.install(spare)
+    ending.install()
     operators.install()
     for module_name, target in rank.job.stand_ins:
 
@@ -150,7 +152,7 @@ def run(
     rank.job, rank.plan, rank.folder = job, plan, folder
     rank.report, rank.channel = Report(number), Channel(connection)
     rank.live, rank.world_size = plan.live, job.world_size
-    signal.signal(STOP_SIGNAL, lambda *_: end_process(None, interrupted=True))
+    signal.signal(STOP_SIGNAL, lambda *_: ending.end_process(None, interrupted=True))
     faulthandler.enable()
     os.environ.update({key: str(value) for key, value in _launcher_variables(job, number).items()})
     try:
@@ -160,5 +162,5 @@ def run(
         # As the interpreter does, wait for threads such as one that writes a checkpoint.
         threading._shutdown()  # type: ignore[attr-defined]
     except BaseException as error:
-        end_process(error)
-    end_process(None)
+        ending.end_process(error)
+    ending.end_process(None)

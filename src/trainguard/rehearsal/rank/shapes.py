@@ -32,14 +32,14 @@ class Results(NamedTuple):
 _known: dict[Any, Results] = {}
 
 
-def _signature(values: Any) -> tuple[Any, ...]:
+def _signature(values: Any, any_float: bool) -> tuple[Any, ...]:
     parts: list[Any] = []
     for value in values:
         if isinstance(value, torch.Tensor):
             parts.append((value.shape, value.stride(), value.dtype))
         elif isinstance(value, (list, tuple)):
-            parts.append(_signature(value))
-        elif isinstance(value, torch.Generator):
+            parts.append(_signature(value, any_float))
+        elif isinstance(value, torch.Generator) or (any_float and type(value) is float):
             parts.append(None)
         else:
             parts.append((type(value), value))
@@ -52,8 +52,9 @@ def _on_meta(value: Any) -> Any:
     return _META if isinstance(value, torch.device) else value
 
 
-def results_of(func: Any, args: Any, kwargs: dict[str, Any]) -> Results:
-    key = (id(func), _signature(args), _signature(kwargs.items()) if kwargs else None)
+def results_of(func: Any, args: Any, kwargs: dict[str, Any], is_pointwise: bool) -> Results:
+    # A learning rate changes with every step, but has no effect on the shapes.
+    key = (id(func), _signature((args, tuple(kwargs.items())) if kwargs else args, is_pointwise))
     results = _known.get(key)
     if results is None:
         kwargs = {name: value for name, value in kwargs.items() if name != "generator"}

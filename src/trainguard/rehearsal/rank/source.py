@@ -69,7 +69,11 @@ class _Rewriter(ast.NodeTransformer):
         return ast.Constant(len(sites) - 1)
 
     def _loop_site(self, loop: ast.For | ast.While, is_endless: bool = False) -> ast.expr | None:
-        kinds = {type(node) for node in _within(loop.body, nested_loops=True)}
+        nodes = list(_within(loop.body, nested_loops=True))
+        kinds = {type(node) for node in nodes}
+        stored = (node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store))
+        if any("opt" in getattr(node, "id", getattr(node, "attr", "")) for node in stored):
+            rank.report.traits.add("adds_parameters")  # A later stage makes another optimizer.
         # A generator that ends early would surprise whoever calls next() on it.
         if ast.Call not in kinds or kinds & {ast.Yield, ast.YieldFrom}:
             return None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from trainguard.rehearsal.job import Job
 from trainguard.rehearsal.protocol import Plan, Report
+from trainguard.rehearsal.result import Place
 
 if TYPE_CHECKING:
     from trainguard.rehearsal.rank.channel import Channel
@@ -74,6 +75,10 @@ thread = ThreadState()
 
 class Unsupported(Exception):
     """The rehearsal cannot follow the program here. This says nothing about the real job."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        rank.report.departures.unsupported = Place()
 
 
 def refuse(error: Exception, *, needs_gpu: bool = True) -> NoReturn:

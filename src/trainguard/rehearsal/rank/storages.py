@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from trainguard.rehearsal.rank.memory import BLOCK_BYTES, HOST, NOWHERE, Pool
+from trainguard.rehearsal.rank.state import rank
 
 # The values are those of the real job; are plausible but made up; or do not exist.
 EXACT, INVENTED, ABSENT = range(3)
@@ -39,6 +40,8 @@ class Tag:
     grade = EXACT
     nbytes = 0
     counted = 0
+    # The optimizer steps taken before it was made.
+    step = 0
     # The number of writes so far.
     version = 0
     fingerprint = 0
@@ -69,6 +72,10 @@ class Tag:
         self.pool.used -= self.counted
         self.pool, self.counted, self.guessed = pool, 0, False
         self.resize(self.nbytes)
+
+    def holds_dataset_of(self, nbytes: int) -> bool:
+        """Whether a batch of this size would be a small part of data that outlives the step."""
+        return self.nbytes >= 3 * nbytes and self.sources <= FROM_DATASET and self.step < rank.steps
 
     def read(self, start: int, end: int) -> int:
         """Return the fingerprint of a range of bytes."""
@@ -125,7 +132,7 @@ def tag_new(tensor: torch.Tensor, pool: Pool, grade: int) -> Tag:
     tag: Tag | None = getattr(storage, "tag", None)
     if tag is None:
         tag = storage.tag = Tag()
-        tag.pool, tag.grade = pool, grade
+        tag.pool, tag.grade, tag.step = pool, grade, rank.steps
         tag.resize(storage.nbytes())
     return tag
 
@@ -168,7 +175,7 @@ def release_pages(storage: Any) -> None:
     _map(start, length, mmap.PROT_READ | mmap.PROT_WRITE, _UNRESERVED | _MAP_FIXED, -1, 0)
 
 
-def _byte_range(tensor: torch.Tensor) -> tuple[int, int]:
+def byte_range(tensor: torch.Tensor) -> tuple[int, int]:
     size = tensor.element_size()
     start = tensor.storage_offset() * size
     if tensor.is_contiguous():
@@ -193,12 +200,12 @@ def fingerprint_of(tensor: torch.Tensor, tag: Tag) -> int:
     if tag.grade:
         if tag.starts is None and tensor.nbytes == tag.nbytes:
             return tag.fingerprint
-        start, end = _byte_range(tensor)
+        start, end = byte_range(tensor)
         value = tag.read(start, end)
         return value if end - start == tensor.nbytes else hash((value, tensor.shape))
     if tag.pool is NOWHERE or not tensor.numel():
         return 0
-    start, end = _byte_range(tensor)
+    start, end = byte_range(tensor)
     if end > _storage_of(tensor).nbytes():
         return 0
     if end - start > tensor.nbytes and tensor.nbytes <= 1 << 22:
@@ -218,7 +225,7 @@ def record_write(tensor: torch.Tensor, tag: Tag, grade: int, fingerprint: int | 
     tag.constant = None
     if not (grade or tag.grade) or not tensor.numel():
         return
-    start, end = _byte_range(tensor)
+    start, end = byte_range(tensor)
     dense = end - start <= tensor.nbytes
     if fingerprint is None:
         fingerprint = fingerprint_of(tensor, _EXACT_TAG)

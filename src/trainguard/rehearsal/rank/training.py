@@ -43,7 +43,10 @@ class _Training:
         self.losses: list[int] = []
         self.from_dataset = False
         self.random = False
+        self.drawn = False
+        self.random_calls = 0
         self.library_loop: Loop | None = None
+        self.library_questions = 0
 
 
 _training = _Training()
@@ -83,6 +86,7 @@ def _before_outermost_call(module: torch.nn.Module, args: Any, kwargs: dict[str,
                 _note_inputs(_input_tensors((args, kwargs), []))
         elif _is_evaluated(module):
             progress.enter_phase("evaluation")
+            loaders.note_evaluation()
 
 
 def _is_evaluated(module: torch.nn.Module) -> bool:
@@ -95,11 +99,12 @@ def _is_evaluated(module: torch.nn.Module) -> bool:
 
 def _note_inputs(tensors: list[torch.Tensor]) -> None:
     loaders.note_training()
+    _training.drawn |= rank.random_calls != _training.random_calls
     with unobserved():
         for tensor in tensors:
             tag = tag_of(tensor)
             _training.inputs.append(fingerprint_of(tensor, tag))
-            is_slice = tensor.numel() > 1 and not tag.sources and tag.nbytes >= 3 * tensor.nbytes
+            is_slice = tensor.numel() > 1 and tag.holds_dataset_of(tensor.nbytes)
             _training.from_dataset |= is_slice or bool(tag.sources & FROM_DATASET)
 
 
@@ -140,6 +145,8 @@ class _AutogradEngine:
             return self._engine.run_backward(*args, **kwargs)
         finally:
             thread.requested, thread.implied = before
+            if torch._C._current_graph_task_id() == -1:
+                weights.after_backward()
 
 
 def _before_backward(roots: list[torch.Tensor]) -> None:
@@ -191,19 +198,23 @@ def optimizer_step(identity: object = None) -> Iterator[None]:
 def _finish_batch() -> None:
     if _training.inputs:
         inputs, loss = hash(tuple(_training.inputs)), hash(tuple(_training.losses))
-        rank.report.batches.append(Batch(inputs, loss, _training.from_dataset, _training.random))
+        batch = Batch(inputs, loss, _training.from_dataset, _training.drawn, _training.random)
+        rank.report.batches.append(batch)
     _training.inputs, _training.losses = [], []
-    _training.from_dataset = _training.random = False
+    _training.from_dataset = _training.drawn = _training.random = False
+    _training.random_calls = rank.random_calls
 
 
 def _end_library_loop() -> None:
-    if _training.library_loop is None or Loop.last_asked_step != rank.steps - 1:
+    if not rank.channel or rank.whole_epochs:
+        return
+    if _training.library_loop is None or _training.library_questions != Loop.training_questions:
         if rank.steps - Loop.last_asked_step < max(rank.job.steps or 0, _STEPS_WITHOUT_A_LOOP):
             return
         _training.library_loop = Loop()
-    may_end = rank.channel and not rank.whole_epochs
-    if may_end and not _training.library_loop.goes_on(None, counts_steps=True):
+    if not _training.library_loop.goes_on(None, counts_steps=True):
         end_process(None)
+    _training.library_questions = Loop.training_questions
 
 
 def _observe_optimizers() -> None:

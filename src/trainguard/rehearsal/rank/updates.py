@@ -85,10 +85,10 @@ def find_faults() -> list[Fault]:
 def _idle_optimizers() -> list[Fault]:
     faults = []
     for record in updates.optimizers:
-        held = list(record.parameters.values())
+        held = [known for known in record.parameters.values() if not known.is_empty]
         if record.steps < 2 or not held:
             continue
-        if not any(known.was_written or known.had_gradient for known in held):
+        if not any(known.was_written or known.had_gradient_at_step for known in held):
             cause = (
                 "none of its parameters has a gradient when it steps. The gradients are cleared "
                 "too early, or it holds other tensors than the ones that the model uses"
@@ -123,7 +123,7 @@ def _left_out() -> list[Fault]:
         parameter, owner = known.parameter(), known.owner and known.owner()
         if known.was_written or not known.history.after_step:
             continue
-        if parameter is not None and not (parameter.requires_grad and parameter.numel()):
+        if known.is_empty or (parameter is not None and not parameter.requires_grad):
             continue
         holder = holders.get(id(known))
         if holder is None:

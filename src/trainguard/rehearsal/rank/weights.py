@@ -29,10 +29,17 @@ class Watched:
         self.model = 0
         self.owner: weakref.ref[torch.nn.Module] | None = None
         self.had_gradient = False
+        self.had_gradient_at_step = False
         self.was_written = False
         # True if the program has said that each rank has its own values.
         self.is_local = type(parameter).__name__ == "DTensor"
         self._state: Hashable = None
+
+    @property
+    def is_empty(self) -> bool:
+        """Under FSDP, a small parameter lies wholly on a few ranks."""
+        parameter = self.parameter()
+        return 0 in (self.history.shape if parameter is None else local_part(parameter).shape)
 
     def check_written(self, parameter: torch.Tensor) -> bool:
         """Return whether the parameter has been written or replaced since the last call."""
@@ -100,11 +107,16 @@ def before_backward() -> None:
                 known.history.before_next_step[rank.steps] = fingerprint(parameter)
 
 
+def after_backward() -> None:
+    for known, parameter in alive():
+        known.had_gradient = known.had_gradient or parameter.grad is not None
+
+
 def before_step() -> None:
     with unobserved():
         for known, parameter in alive():
             if parameter.grad is not None:
-                known.had_gradient = True
+                known.had_gradient = known.had_gradient_at_step = True
                 known.history.gradients[rank.steps] = fingerprint(parameter.grad)
 
 

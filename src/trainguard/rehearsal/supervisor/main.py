@@ -81,6 +81,9 @@ class Rehearsal:
                 first = on_cpu
             else:
                 self._plan = plan
+        if first.failure and first.failure.doubt and self._can_run_every_rank(first):
+            self._plan = replace(self._plan, live=tuple(range(self._job.world_size)))
+            first = self._run()
         return self._confirm(first) if first.needs_confirming else first.result
 
     def _run(self) -> Verdict:
@@ -106,12 +109,15 @@ class Rehearsal:
             on_gpu = True
         return self._plan.has_gpus and not asked and on_gpu
 
+    def _can_run_every_rank(self, verdict: Verdict) -> bool:
+        return not verdict.full_size and len(self._plan.live) < self._job.world_size <= _MOST_LIVE
+
     def _confirm(self, first: Verdict) -> Result:
         """Run again with longer loops, other invented values and, if that is cheap, every rank."""
         self._plan = replace(
             self._plan, patient=bool(first.departures.loop_cut), invented_value=7.5
         )
-        if not first.full_size and self._job.world_size <= _MOST_LIVE:
+        if self._can_run_every_rank(first):
             self._plan = replace(self._plan, live=tuple(range(self._job.world_size)))
         second = self._run()
         if not first.crash:

@@ -96,11 +96,12 @@ class Matcher:
 
         def suspicion(rank: int) -> tuple[bool, bool, int, int]:
             # A line that the ranks have passed together before is rarely the wrong one. Of the
-            # others, the most deeply nested is the most likely to stand under a condition.
+            # others, the most deeply nested is the most likely to stand under a condition, and
+            # the earlier line is the one that a rank has stayed behind at.
             place = positions[rank][0]
             is_new = all(place not in seen for seen in self._places.values())
             text = _source(place)
-            return bool(place.file), is_new, len(text) - len(text.lstrip()), -rank
+            return bool(place.file), is_new, len(text) - len(text.lstrip()), -(place.line or 0)
 
         place = positions[max(positions, key=suspicion)][0]
         return Fault("hang", "\n".join(lines), place, tuple(sorted(positions)))

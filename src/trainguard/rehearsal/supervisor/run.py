@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import posix
 import signal
 import tempfile
 import time
@@ -105,7 +106,7 @@ class Run:
                 spare = {first + index: pipes[index][1] for index in range(1, len(pipes))}
                 program.run(self.job, self.plan, number, self._folder, pipes[0][1], spare)
             finally:
-                os._exit(1)
+                posix._exit(1)  # The rank has replaced os._exit.
         for _, theirs in pipes:
             theirs.close()
 
@@ -180,9 +181,7 @@ class Run:
             self._note(process, message)
 
     def _note(self, process: _Process, message: Any) -> None:
-        if isinstance(message, protocol.Post):
-            if process.rank is None:  # It is the only rank of its default group.
-                process.rank = message.members[0]
+        if isinstance(message, protocol.Post) and process.rank is not None:
             self.fault = self.fault or self.matcher.post(process.rank, message)
         elif isinstance(message, Progress):
             self.phases.add(message.phase)

@@ -55,8 +55,9 @@ def _same_samples(first: Report, second: Report) -> Fault | None:
         return None
     if first.loaders and first.loaders != second.loaders:
         return None  # The ranks read different samples, which happen to be equal.
-    from_dataset = first.loaders or "reads_arrays" in traits or batches[-1][0].from_dataset
-    if not from_dataset:
+    last = batches[-1][0]
+    reads_dataset = bool(first.loaders) or "reads_arrays" in traits
+    if not reads_dataset and not last.from_dataset:
         return None
     message = (
         f"Ranks {first.rank} and {second.rank} train on exactly the same batches in all "
@@ -64,7 +65,9 @@ def _same_samples(first: Report, second: Report) -> Fault | None:
         "work of the first."
     )
     place = first.loaders[0][0] if first.loaders else first.forward_place
-    return Fault("same-samples", message, place, (first.rank, second.rank))
+    # Slices of a tensor that the program made itself may be a benchmark's made-up data.
+    certain = reads_dataset or last.drawn
+    return Fault("same-samples", message, place, (first.rank, second.rank), certain)
 
 
 def _never_updated(reports: list[Report]) -> list[Fault]:

@@ -91,8 +91,11 @@ def judge(run: Run) -> Verdict:
         for name, place in vars(report.departures).items():
             setattr(departures, name, getattr(departures, name) or place)
     verdict = Verdict(result, crash, failure, departures, full_size)
-    if failure and failure.doubt:
-        return replace(verdict, result=verdict.in_doubt(failure.doubt), crash=None)
+    doubt = failure.doubt if failure else None
+    if crash and departures.unsupported and not doubt:
+        doubt = "the program had caught an error that only the rehearsal raised"
+    if doubt:
+        return replace(verdict, result=verdict.in_doubt(doubt), crash=None)
     return verdict
 
 
