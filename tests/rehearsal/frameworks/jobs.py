@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 from pathlib import Path
@@ -68,7 +69,8 @@ def zero_config(stage, offload=False, **settings):
 def rehearse(folder, script, files=None, env=None, python=None, **options):
     """Rehearse a launch script in a folder that also has the programs."""
     if python:
-        script = script.replace("torchrun", f"{python} -m torch.distributed.run")
+        activate = f"source {Path(python).with_name('activate')}\n"
+        script = re.sub("(?m)^(?!#)", activate, script, count=1)
     shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
     write_files(folder, {"job.sh": f"#!/bin/bash\n{script}\n", **(files or {})})
     before, started = os.getcwd(), resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -82,6 +84,8 @@ def rehearse(folder, script, files=None, env=None, python=None, **options):
         os.chdir(before)
     used = resource.getrusage(resource.RUSAGE_CHILDREN)
     seconds = used.ru_utime + used.ru_stime - started.ru_utime - started.ru_stime
+    if python and (job := report.rehearsals[0].job):
+        assert Path(job.interpreter).parent == Path(python).parent
     live = report.rehearsals[0].result.live_ranks
     print(
         f"\n{report.outcome}: GPU {report.tensor_bytes / 2**30:.1f} GiB,"

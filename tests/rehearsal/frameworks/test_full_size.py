@@ -1,13 +1,6 @@
-"""An 8B model on 64 ranks. With `-s`, each test prints its figures.
-
-To use torch's CUDA build, set TRAINGUARD_TEST_CUDA_PYTHON to the interpreter of an environment
-that has it. The other packages are taken from the environment that runs the tests.
-"""
+"""An 8B model on 64 ranks. With `-s`, each test prints its figures."""
 
 import json
-import os
-import sysconfig
-from pathlib import Path
 
 import pytest
 
@@ -19,18 +12,6 @@ TRAINER = (
     " --per_device_eval_batch_size 1 --eval_strategy steps --eval_steps 100"
 )
 FILES = {"model/config.json": json.dumps(jobs.LLAMA_8B)}
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def build(request):
-    """Return the options of a rehearsal that uses this build of torch."""
-    if request.param == "cpu":
-        return {"timeout": 1500}
-    if not (python := os.environ.get("TRAINGUARD_TEST_CUDA_PYTHON")):
-        pytest.skip("TRAINGUARD_TEST_CUDA_PYTHON is not set")
-    (packages,) = Path(python).parents[1].glob("lib/python*/site-packages")
-    (packages / "tests.pth").write_text(sysconfig.get_path("purelib"))
-    return {"timeout": 1500, "python": python}
 
 
 @pytest.mark.parametrize(("stage", "offload"), [(1, False), (2, True), (3, False), (3, True)])
