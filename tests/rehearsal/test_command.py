@@ -21,6 +21,24 @@ from trainguard.rehearsal.result import Fault, Place, Result
 PASSED = Result(steps=3, phases=("loading", "training"), tensor_bytes=2**30, finished=True)
 TORCHRUN = "torchrun --nproc_per_node 2 train.py"
 SBATCH = "#!/bin/bash\n#SBATCH --nodes=4\n#SBATCH --gpus-per-node=8\n#SBATCH --mem=200G\n"
+JOB_SPEC = """\
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+spec:
+  nprocPerNode: "8"
+  pytorchReplicaSpecs:
+    Worker:
+      replicas: 2
+      template:
+        spec:
+          containers:
+            - name: pytorch
+              image: trainer
+              workingDir: /in-the-image
+              command: [torchrun, train.py]
+              env: [{name: MODE, value: fast}]
+              resources: {limits: {nvidia.com/gpu: 8, memory: 64Gi}}
+"""
 
 
 def crash(*classes, text="no"):
@@ -39,7 +57,7 @@ def project(tmp_path, monkeypatch):
 
 def prepared(script, files=None, **options):
     (launch,) = check_script(script, files, folder=os.getcwd(), **options).launches
-    return prepare(launch)
+    return prepare(launch, {"HF_HOME": "/cache"})
 
 
 class TestTheJob:
@@ -84,7 +102,21 @@ class TestTheJob:
     def test_the_job_starts_in_the_scripts_folder_if_only_that_has_the_program(self, project):
         write_files(project, {"sub/job.sh": "torchrun tune.py", "sub/tune.py": ""})
         (launch,) = trainguard.check("sub/job.sh").launches
-        assert prepare(launch).job.directory == f"{project}/sub"
+        assert prepare(launch, {}).job.directory == f"{project}/sub"
+
+    def test_a_job_spec_runs_the_local_copy_of_a_program_in_its_image(self, project):
+        made = prepared(None, {"job.yaml": JOB_SPEC})
+        assert (made.job.world_size, made.job.host_memory_bytes) == (16, 64 * 2**30)
+        assert (made.job.program, made.job.launcher) == (f"{project}/train.py", "torchrun")
+        assert made.links == {"/in-the-image": str(project)}
+        assert made.environment.items() >= {"MODE": "fast", "HF_HOME": "/cache"}.items()
+
+    def test_a_recipe_alone_needs_the_number_of_gpus(self):
+        recipe = "model_name_or_path: m\nstage: sft\ndo_train: true\nfinetuning_type: lora\n"
+        job = prepared(None, {"sft.yaml": recipe}, gpus_per_node=4).job
+        assert (job.program, job.is_module, job.world_size) == ("llamafactory.launcher", True, 4)
+        with pytest.raises(NotKnown, match="GPUs per node"):
+            prepared(None, {"sft.yaml": recipe})
 
     def test_unknown_values_that_only_name_things_get_substitutes(self):
         made = prepared(
@@ -103,7 +135,7 @@ class TestTheJob:
             (f"{TORCHRUN} --lr $(./choose_rate)", "choose_rate"),
             (f'echo "{{$STAGE}}" > ds.json\n{TORCHRUN} --config ds.json', "STAGE"),
             ("torchrun --nproc_per_node gpu train.py", "GPUs per node"),
-            ("torchrun /nowhere/train.py", "not here"),
+            ("torchrun /nowhere/tune.py", "not here"),
         ],
     )
     def test_unknown_values_that_decide_the_run_are_not_guessed(self, script, mentions):

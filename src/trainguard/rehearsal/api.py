@@ -66,7 +66,13 @@ def rehearse(
         raise InputError(f"--steps {steps}: expected a number of at least 1")
     if not (timeout > 0 and math.isfinite(timeout)):
         raise InputError(f"--timeout {timeout:g}: expected a number of seconds above 0")
-    rehearser = _Rehearser(steps, time.monotonic() + timeout, unconfined, on_progress)
+    rehearser = _Rehearser(
+        os.environ if env is None else env,
+        steps,
+        time.monotonic() + timeout,
+        unconfined,
+        on_progress,
+    )
     checked = checking.check(
         *([] if file is None else [file]),
         args=args,
@@ -88,11 +94,13 @@ def rehearse(
 class _Rehearser:
     def __init__(
         self,
+        env: Mapping[str, str],
         steps: int | None,
         deadline: float,
         unconfined: bool,
         on_progress: Callable[[Progress], None] | None,
     ) -> None:
+        self._env = env
         self._steps = steps
         self._deadline = deadline
         self._unconfined = unconfined
@@ -102,10 +110,10 @@ class _Rehearser:
 
     def rehearse(self, launch: Launch) -> None:
         """Rehearse a launch, and add the findings to it for `check` to report."""
-        if launch.is_lone_config:
+        if launch.is_lone_config and launch.program is None:
             return
         try:
-            prepared = prepare(launch)
+            prepared = prepare(launch, self._env)
         except NotKnown as stop:
             reason, remedy = stop.unknown
             advice = "" if not remedy else f"; pass {remedy}" if remedy[0] == "-" else f"; {remedy}"
@@ -176,6 +184,7 @@ class _Rehearser:
                 job.timeout_seconds + _GRACE_SECONDS,
                 int(job.real_memory_bytes * _MEMORY_MARGIN),
                 prepared.folders,
+                prepared.links,
             )
             try:
                 last_resort: list[Mode] = ["unconfined"] if self._unconfined else []

@@ -7,7 +7,8 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from trainguard.hookspecs import WorkerStart
@@ -63,17 +64,19 @@ class Preparation:
     environment: dict[str, str]
     # The folders that the script makes.
     folders: tuple[str, ...]
+    # A folder that only the job has, such as one in its image, with the folder that stands for it.
+    links: dict[str, str]
     doubts: list[Doubt] = dataclasses.field(compare=False)
     # What the rehearsal goes without, for the report.
     left_out: list[Unknown] = dataclasses.field(compare=False)
 
 
-def prepare(launch: Launch) -> Preparation:
+def prepare(launch: Launch, own_environment: Mapping[str, str]) -> Preparation:
     """Raises NotKnown if something that decides the run is not known."""
     if launch.program is None or not launch.program.words:
         what = launch.tool or launch.launcher
         raise NotKnown(Unknown(f"the program that {what} starts is not known"))
-    return _Builder(launch, launch.program).build()
+    return _Builder(launch, launch.program).build(own_environment)
 
 
 class _Builder:
@@ -84,10 +87,11 @@ class _Builder:
         self._left_out: list[Unknown] = []
         # A hole gets one value everywhere, so that paths which are built from it still agree.
         self._values: dict[str, str] = {}
+        self._links: dict[str, str] = {}
         self._target_text = program.words[0].text
         self._directory = self._working_directory()
 
-    def build(self) -> Preparation:
+    def build(self, own_environment: Mapping[str, str]) -> Preparation:
         launch, files = self._launch, self._program.files
         nodes, ranks_per_node = _ranks(launch)
         start = self._worker_start()
@@ -99,7 +103,7 @@ class _Builder:
         if found is None:
             raise NotKnown(Unknown("the command runs no Python file or module"))
         arguments = self._arguments(found.arguments)
-        environment = self._environment(start)
+        environment = self._environment(start, own_environment)
         program, is_module = self._target(found.target.text, environment)
         generated = self._generated_files([program, *arguments, *environment.values()])
         if files.doubt:
@@ -128,7 +132,7 @@ class _Builder:
         )
         folders = (self._filled(path) for path in sorted(files.folders))
         made = tuple(self._absolute(path) for path in folders if not has_hole(path))
-        return Preparation(job, environment, made, self._doubts, self._left_out)
+        return Preparation(job, environment, made, self._links, self._doubts, self._left_out)
 
     def _interpreter(self) -> str:
         installation = self._launch.versions.installation
@@ -159,14 +163,29 @@ class _Builder:
         files, target = self._program.files, self._target_text
         directory = self._filled(files.cwd)
         if has_hole(directory):
-            script = self._launch.origin.file
-            directory = os.path.dirname(os.path.abspath(script)) if script else os.getcwd()
+            directory = self._home()
             reason = f"the job starts in {shown(files.cwd)}, but the rehearsal in {directory}"
             self._doubts.append(Doubt(reason, (*_MISSING_FILE, "ImportError")))
         elif not os.path.isabs(target) and (found := files.locate(target)) != files.resolve(target):
             back = os.path.relpath(directory, files.resolve(target))
             directory = os.path.normpath(os.path.join(found, back))
         return directory
+
+    def _home(self) -> str:
+        script = self._launch.origin.file
+        return os.path.dirname(os.path.abspath(script)) if script else os.getcwd()
+
+    def _local_copy(self, path: str) -> str | None:
+        """Find the program here, if the job has it in a folder that this machine lacks."""
+        for folder in reversed(Path(path).parents):
+            for home in () if os.path.lexists(folder) else (self._home(), os.getcwd()):
+                if os.path.isfile(copy := os.path.join(home, os.path.relpath(path, folder))):
+                    self._links[str(folder)] = home
+                    reason = f"{folder} is not on this machine, so {home} was used in its place"
+                    self._left_out.append(Unknown(reason))
+                    self._doubts.append(Doubt(reason, (*_MISSING_FILE, "ImportError")))
+                    return copy
+        return None
 
     def _target(self, text: str, environment: dict[str, str]) -> tuple[str, bool]:
         """Return the script's path or the module's name, and whether it is a module."""
@@ -181,7 +200,7 @@ class _Builder:
                 if os.path.isdir(path) or not (command and _is_python_script(command)):
                     return name, True
                 return command, False
-            path = self._program.files.locate(name)
+            path = self._local_copy(path) or self._program.files.locate(name)
             if not os.path.exists(path):
                 remedy = "rehearse on a machine that has it, from the folder that the job starts in"
                 raise NotKnown(Unknown(f"the program {name} is not here", remedy))
@@ -208,10 +227,12 @@ class _Builder:
                 arguments.append(self._required(text))
         return arguments
 
-    def _environment(self, start: WorkerStart) -> dict[str, str]:
+    def _environment(self, start: WorkerStart, own: Mapping[str, str]) -> dict[str, str]:
         given = {name: setting.raw for name, setting in self._launch.env.entries.items()}
-        environment = {name: os.environ[name] for name in ("HOME", "USER") if name in os.environ}
+        # Where the job's variables come from elsewhere, ours are what finds packages and caches.
+        environment = dict(own) if self._launch.env.gap else {}
         for name, value in (given | dict(start.environment)).items():
+            environment.pop(name, None)
             if value is None:
                 continue
             if isinstance(value, Unknown):
@@ -282,6 +303,8 @@ def _launcher_kind(launch: Launch) -> str:
     topology = launch.topology
     if launch.launcher in _LAUNCHER_KINDS:
         return _LAUNCHER_KINDS[launch.launcher]
+    if launch.is_lone_config:
+        return "torchrun"
     return "none" if topology.world_size.raw == 1 and topology.rendezvous is None else "torchrun"
 
 
@@ -292,6 +315,9 @@ def _ranks(launch: Launch) -> tuple[int, int]:
         return 1, 1
     if topology.nodes.known and topology.ranks_per_node.known:
         return topology.nodes.value, topology.ranks_per_node.value
+    if launch.is_lone_config:
+        nodes = launch.placement.allocated_nodes
+        return nodes.value if nodes.known else 1, topology.gpus_per_node.value
     if topology.listed_nodes:
         raise NotKnown(Unknown("the nodes have different numbers of ranks"))
     if not topology.world_size.known:

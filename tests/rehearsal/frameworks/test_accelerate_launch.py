@@ -60,7 +60,7 @@ def test_the_environment_is_that_of_the_real_launcher(tmp_path):
     ours = []
     for flags in LAUNCHES:
         report = check_script(f"accelerate launch {flags} train.py", FILES, folder=tmp_path)
-        ours.append(settings(prepare(report.launches[0]).environment))
+        ours.append(settings(prepare(report.launches[0], {}).environment))
     answer = subprocess.check_output(
         [sys.executable, "-c", ASK_ACCELERATE, json.dumps(LAUNCHES)],
         cwd=tmp_path,

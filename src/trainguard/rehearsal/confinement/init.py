@@ -99,6 +99,9 @@ def _become_command(
             os.close(listener)
     parent.close()
     with _or_report(reports, "not started"):
+        for link, target in plan.links.items():
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            os.symlink(target, link)
         for folder in plan.folders:
             with contextlib.suppress(OSError):  # The script's own mkdir would fail as well.
                 os.makedirs(folder, exist_ok=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Mode = Literal["namespaces", "landlock", "unconfined"]
@@ -20,6 +20,8 @@ class Plan:
     seconds: float
     memory_bytes: int
     folders: tuple[str, ...] = ()
+    # The symbolic links to create there, each with its target.
+    links: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

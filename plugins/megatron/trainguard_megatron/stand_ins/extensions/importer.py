@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from trainguard.rehearsal.stand_ins import Unsupported
+from trainguard.rehearsal.stand_ins import Unsupported, note_not_checked
 
 _TRANSFORMER_ENGINE = ("transformer_engine", "transformer_engine_torch")
 _APEX = (
@@ -63,10 +63,13 @@ class _Importer:
 
     def exec_module(self, module: ModuleType) -> None:
         if module.__name__ == "transformer_engine":
+            reason = "a stand-in replaced Transformer Engine, so its own checks did not run"
             try:
                 version = importlib.metadata.version("transformer_engine")
             except importlib.metadata.PackageNotFoundError:
                 version = _ASSUMED_VERSION
+                reason += f". It is not installed here, and the job was assumed to have {version}"
+            note_not_checked("exception", reason)
             vars(module)["__version__"] = version
 
 
