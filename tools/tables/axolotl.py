@@ -2,6 +2,9 @@
 
 import re
 
+from packaging.version import Version
+
+from tools.releases import source, unpacked
 from tools.tables.recipe_fields import (
     DATA,
     finder,
@@ -15,12 +18,17 @@ from tools.tables.transformers import union_members
 TABLE = DATA / "axolotl.json"
 
 
+def unpack(package, version):
+    """Releases before 0.17 have no wheel."""
+    return (unpacked if Version(version) >= Version("0.17") else source)(package, version)
+
+
 def extract(root, version):
+    entries = transformers_requirement(root)
+    root = root / "src" if (root / "src").exists() else root
     package, classes = root / "axolotl", finder(root)
     schemas = package / "utils/schemas"
-    entries = transformers_requirement(root)
     entries |= _group(classes, "train", schemas / "config.py", "AxolotlInputConfig")
-    entries |= _group(classes, "fsdp_config", schemas / "config.py", "FSDPConfig")
     for path in sorted(package.glob("integrations/*/*.py")):
         text = path.read_text(encoding="utf-8")
         if found := re.search(r'def get_input_args.*?return "([\w.]+)\.(\w+)"', text, re.DOTALL):

@@ -7,7 +7,6 @@ TrainingArguments, and "extends" for those of another group. "preset NAME" is a 
 
 import ast
 import re
-from email.parser import Parser
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -97,7 +96,8 @@ def literal_choices(field):
 
 def transformers_requirement(root):
     """Return the entry that says which releases of transformers the tool can be installed with."""
-    metadata = Parser().parsestr(next(root.glob("*.dist-info/METADATA")).read_text("utf-8"))
-    required = map(Requirement, metadata.get_all("Requires-Dist"))
-    specifiers = [str(each.specifier) for each in required if each.name == "transformers"]
-    return {"requires transformers": {"specifier": specifiers[0]}}
+    path = next(root.glob("*.dist-info/METADATA"), root / "requirements.txt")
+    line = re.search(
+        r"(?m)^(?:Requires-Dist: )?(transformers\b(?![-_]).*)", path.read_text("utf-8")
+    )
+    return {"requires transformers": {"specifier": str(Requirement(line[1]).specifier)}}

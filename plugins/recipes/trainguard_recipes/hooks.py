@@ -19,7 +19,7 @@ _RULES = {"trl": "trl", "llamafactory": "llamafactory", "ms-swift": "swift", "ax
 @hookimpl
 def trainguard_frameworks() -> list[Framework]:
     return [
-        Framework("axolotl", "0.17.0", "0.21.0"),
+        Framework("axolotl", "0.12.0", "0.21.0"),
         Framework("llamafactory", "0.9.0", "0.9.5"),
         Framework("ms-swift", "3.0.0", "4.6.0"),
         Framework("trl", "0.13.0", "1.21.0"),

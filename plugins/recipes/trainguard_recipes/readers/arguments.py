@@ -33,6 +33,7 @@ from trainguard.api import (
 from trainguard_recipes.diagnostics import DUPLICATE_KEY, INVALID_VALUE, UNKNOWN_KEY
 from trainguard_recipes.readers.schema import Schema
 from trainguard_recipes.readers.values import Conversion
+from trainguard_recipes.releases import TRL_RELEASES
 from trainguard_recipes.sections import ToolSettings
 
 # Keys that people bring from an older release or from another tool, and what replaces them.
@@ -169,7 +170,9 @@ class Arguments:
         problems: list[FlagProblem] = []
         typed = self.schema.flag_table.typed(key, setting, problems)
         for refused, expected in filter(None, (problem.refused for problem in problems)):
-            if self.title == "TRL" and str(refused.raw).lower() in ("none", "null"):
+            # From 1.6, TRL's copy of the parser takes these words for an optional value.
+            is_trl = self.schema.release.releases is TRL_RELEASES
+            if is_trl and str(refused.raw).lower() in ("none", "null"):
                 return setting.holding(None)
             # A release that is not known may have more choices.
             if not (expected.choices and self.schema.doubt):

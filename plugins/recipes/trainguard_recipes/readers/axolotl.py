@@ -29,7 +29,7 @@ from trainguard_recipes.readers.hand_over import (
     module_names,
     quantization_bits,
 )
-from trainguard_recipes.readers.launcher_line import leave_ranks_to_ray
+from trainguard_recipes.readers.launcher_line import leave_ranks_to_ray, with_variables
 from trainguard_recipes.readers.schema import Schema, keys_of
 from trainguard_recipes.readers.values import by_pydantic
 from trainguard_recipes.releases import AXOLOTL_RELEASES, behaves_since
@@ -57,6 +57,19 @@ _TRAINER_KEYS = {
             "save_only_model",
         )
     },
+}
+# The keys of fsdp_config that axolotl exports for Accelerate.
+_FSDP_VARIABLES = {
+    "activation_checkpointing": "FSDP_ACTIVATION_CHECKPOINTING",
+    "offload_params": "FSDP_OFFLOAD_PARAMS",
+    "sync_module_states": "FSDP_SYNC_MODULE_STATES",
+    "cpu_ram_efficient_loading": "FSDP_CPU_RAM_EFFICIENT_LOADING",
+    "use_orig_params": "FSDP_USE_ORIG_PARAMS",
+    "state_dict_type": "FSDP_STATE_DICT_TYPE",
+    "auto_wrap_policy": "FSDP_AUTO_WRAP_POLICY",
+    "transformer_layer_cls_to_wrap": "FSDP_TRANSFORMER_CLS_TO_WRAP",
+    "min_num_params": "FSDP_MIN_NUM_PARAMS",
+    "reshard_after_forward": "FSDP_RESHARD_AFTER_FORWARD",
 }
 _PARALLEL_SIZES = (
     "tensor_parallel_size",
@@ -245,23 +258,28 @@ def _fsdp(arguments: Arguments) -> dict[str, Setting[Any]]:
     modes, block = settings.setting("fsdp"), settings.setting("fsdp_config")
     if not (modes.given and modes.raw) and not (block.given and block.raw):
         return {}
-    known = keys_of(arguments.schema.release, "fsdp_config")
-    options = {
-        key: settings[f"fsdp_config.{key}"].raw for key in known if f"fsdp_config.{key}" in settings
-    }
+    written = {key: settings.entries.get(f"fsdp_config.{key}") for key in _FSDP_VARIABLES}
+    chosen = {key: setting for key, setting in written.items() if setting and setting.raw}
+    options = {key: setting.raw for key, setting in written.items() if setting}
     version = fsdp_version(arguments.launch, settings)
     words = " ".join(map(str, modes.raw)) if isinstance(modes.raw, list) else None
     if version.raw == 2 or not words:
         words = "full_shard" + " auto_wrap" * ("auto_wrap_policy" in options)
-    # axolotl applies these itself, and the Trainer has no such keys.
     if options.pop("offload_params", None):
         words += " offload"
-    for key in ("cpu_offload_pin_memory", "final_state_dict_type", "mixed_precision_policy"):
-        options.pop(key, None)
+    # Older releases of the Trainer see most of the block only through Accelerate's variables.
+    variables = [(_FSDP_VARIABLES[key], _as_variable(each)) for key, each in chosen.items()]
+    if version.raw == 2:
+        variables.append(("FSDP_VERSION", version))
+    arguments.launch.env = with_variables(arguments.launch.env, variables)
     return {
         "fsdp": (modes if modes.given else block).holding(words),
         "fsdp_config": implied_by(block, lambda: {**options, "fsdp_version": version.value}),
     }
+
+
+def _as_variable(setting: Setting[Any]) -> Setting[Any]:
+    return setting.holding("true") if setting.raw is True else setting
 
 
 def _model_options(launch: Launch, settings: ToolSettings) -> dict[str, Setting[Any]]:

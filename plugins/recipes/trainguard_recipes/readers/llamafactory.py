@@ -224,7 +224,7 @@ def _overrides(arguments: Arguments, words: Sequence[Word], fate: Fate) -> dict[
                 f"After a recipe file, LLaMA-Factory takes key=value and no flags. It does not "
                 f"know the key {key}, so {fate.outcome}."
             )
-            fix = f"Write {key.lstrip('-').replace('-', '_')}={text or 'VALUE'}."
+            fix = f"Write {key.lstrip('-').replace('-', '_')}=VALUE."
             finding = (error if fate is REFUSED else warning)(message, fix, word.origin)
             arguments.launch.report(MISPLACED_ARGUMENT, finding)
         elif equals or not after_flag:

@@ -21,6 +21,7 @@ from trainguard.api import (
     Unknown,
     Word,
     derive,
+    described,
     either,
     error,
     find_config,
@@ -139,7 +140,7 @@ def _with_recipe(
         if index is not None:
             return [*others, *_as_flags(arguments, config)], []
         return [*_as_flags(arguments, config), *others], keys_in(config, "ENV")
-    return others or words, []
+    return [Word(described("the content of the recipe"), path.origin), *others], []
 
 
 def _as_flags(arguments: Arguments, config: ConfigFile) -> list[Word]:
@@ -171,7 +172,7 @@ def read_program(launch: Launch, program: Command, subcommand: str) -> None:
             config = arguments.open(program.files, words[0].setting("The recipe"))
             for setting in arguments.add_keys(keys_in(config), unconverted):
                 arguments.reject(setting, REFUSED)
-    elif not (arguments.settings.gap and len(words) == 1):
+    else:
         _add_flags(arguments, words)
     _finish(launch, arguments, subcommand, program.files)
 
@@ -368,7 +369,9 @@ def _fsdp(
         return dict.fromkeys(("fsdp", "fsdp_config"), setting.holding(stop.unknown))
     block = config.get("fsdp_config")
     options = {"fsdp_version": 2, **(block if isinstance(block, dict) else {})}
-    changed = {
+    version = Setting(setting.name, options["fsdp_version"], setting.origin, given=False)
+    launch.env = with_variables(launch.env, [("FSDP_VERSION", version)])
+    changed: dict[str, Setting[Any]] = {
         "fsdp": setting.holding(config.get("fsdp") or "full_shard auto_wrap"),
         "fsdp_config": setting.holding(options),
     }

@@ -39,6 +39,9 @@ def gpus_per_rank(launch: Launch) -> Iterable[Finding]:
     sharding = next(filter(is_set, map(option, keys)), None)
     if (ranks.value == 1 and not sharding) or not 0 < ranks.value < gpus.value:
         return
+    if not sharding and gpus.value % ranks.value == 0:
+        return
+    launch.env.get("CUDA_VISIBLE_DEVICES")  # a file that was not read may hide GPUs
     cause = f"{ranks} starts {counted(ranks.value, 'rank')}"
     if not ranks.given and launch.tool:
         cause = f"NPROC_PER_NODE is not exported, so {launch.tool} starts one rank"
@@ -51,7 +54,7 @@ def gpus_per_rank(launch: Launch) -> Iterable[Finding]:
             "each rank, so it stops with an AssertionError."
         )
         yield error(message, fix, ranks)
-    elif sharding:
+    elif sharding is not None:
         message = (
             f"{cause} on {gpus.value} visible GPUs. ms-swift then spreads the model over the GPUs "
             f"with device_map, and refuses {sharding} with a ValueError."
@@ -68,6 +71,7 @@ def missing_setting(launch: Launch) -> Iterable[Finding]:
     settings = launch[SWIFT]
     # Saved arguments of a checkpoint may name the dataset.
     if not launch.is_lone_config and not settings.setting("load_data_args").value:
+        SWIFT_RELEASES.of(launch).require_tested()
         keys = [key for key in ("dataset", "cached_dataset") if key in settings or settings.gap]
         yield from missing("ms-swift", settings, *keys)
 
