@@ -183,6 +183,12 @@ def test_what_cannot_be_known_is_listed_and_not_reported(job, reason):
     assert reason in reasons(report)
 
 
+def test_a_lone_recipe_is_not_judged_by_a_guessed_number_of_ranks():
+    seven = "per_device_train_batch_size: 1\nnum_generations: 7"
+    assert alarms(trl(seven, None).check()) == []
+    assert alarms(trl(seven, None, nodes=1).check()) == ["error trl-generations-indivisible"]
+
+
 def test_a_lone_template_is_not_judged_by_its_placeholders():
     assert alarms(llamafactory("learning_rate: ${LR}", None).check()) == []
     assert alarms(llamafactory("learning_rate: ${LR}").check()) == ["error recipe-invalid-value"]

@@ -15,6 +15,11 @@ from tests.support.rule_cases import RuleCase, each_case
 
 LMF = "llamafactory-cli train r.yaml"
 TWO_NODES = f"NNODES=2 MASTER_ADDR=head NODE_RANK=1 {LMF}"
+EACH_NODE_SETS_RANK = f"""#!/bin/bash
+#SBATCH --nodes=2
+export NNODES=2 MASTER_ADDR=head MASTER_PORT=29500
+srun bash -c 'RANK=$SLURM_NODEID {LMF}'
+"""
 RENDEZVOUS = "axolotl train r.yaml --launcher torchrun -- --nnodes 2 --rdzv_endpoint head:1"
 GRPO = "torchrun --nproc_per_node 8 -m trl.scripts.grpo --config r.yaml"
 MEGATRON = f"NPROC_PER_NODE=8 megatron sft {SWIFT_FLAGS} --save_strategy epoch --bf16 true"
@@ -176,6 +181,7 @@ CASES = [
         swift("fsdp: fsdp2\nENV: {NPROC_PER_NODE: 8}", None),
         "device_map",
     ),
+    error("recipe-deepspeed-not-a-file", axolotl("deepspeed: zero2"), swift("deepspeed: zero2")),
     error("swift-missing-setting", swift("", "swift sft --model m"), swift(), "--dataset"),
     error("swift-settings-conflict", swift("packing: true"), swift("packing: false"), "attn_impl"),
     error("axolotl-missing-setting", axolotl("learning_rate:"), axolotl(), "learning_rate"),
@@ -194,6 +200,12 @@ CASES = [
         trl("", "torchrun sft.py --config no.yaml", {"sft.py": TRL_PROGRAM}),
         own_trl(""),
         "no.yaml",
+    ),
+    error(
+        "node-rank-repeated",
+        llamafactory("", EACH_NODE_SETS_RANK),
+        llamafactory("", EACH_NODE_SETS_RANK, assume=["llamafactory==0.9.0"]),
+        "NODE_RANK",
     ),
     error("config-syntax", own_trl("\tseed: 1"), own_trl("seed: 1"), "r.yaml"),
     error(

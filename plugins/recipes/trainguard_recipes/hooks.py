@@ -91,6 +91,8 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
     names = [
         f"rules.{each}" for name, each in _RULES.items() if not launch or name in launch.sections
     ]
+    if names:
+        names.append("rules.presets")
     if launch is None or launch.reader_findings:
         names.append("diagnostics")
     return rules_in(*(importlib.import_module(f"trainguard_recipes.{name}") for name in names))

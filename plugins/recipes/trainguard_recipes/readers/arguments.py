@@ -154,7 +154,7 @@ class Arguments:
                 continue
             if not self.schema.doubt:
                 message = f"{name_of(word)} {cause}, so {REFUSED.outcome}."
-                fix = f"Write {name_of(word)} in full, followed by its value."
+                fix = f"Correct the value of {name_of(word)}. A variable after it may be empty."
                 self.launch.report(INVALID_VALUE, error(message, fix, word.origin))
             else:
                 self._unjudged.append(name_of(word))

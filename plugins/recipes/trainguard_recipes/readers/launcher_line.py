@@ -100,8 +100,9 @@ def imply(launch: Launch, **names: str) -> None:
     launch[_IMPLIED] = names
 
 
-def imply_absent_variables(launch: Launch, env: Settings) -> None:
-    imply(launch, **{field: name for field, name in TORCHRUN_VARIABLES.items() if name not in env})
+def imply_absent_variables(launch: Launch, env: Settings, **renamed: str) -> None:
+    names = TORCHRUN_VARIABLES | renamed
+    imply(launch, **{field: name for field, name in names.items() if name not in env})
 
 
 def settle_topology(launch: Launch) -> None:
@@ -116,7 +117,8 @@ def settle_topology(launch: Launch) -> None:
         old = getattr(topology, field, None) or getattr(meeting, field, None)
         if old is None or (old.name.startswith("PET_") and old.name != name):
             continue
-        change: dict[str, Any] = {field: Setting(name, old.raw, old.origin, given=False)}
+        new = Setting(name, old.raw, old.origin, given=False, varies=old.varies)
+        change: dict[str, Any] = {field: new}
         if meeting and field in meeting._fields:
             change = {"rendezvous": meeting._replace(**change)}
         topology = topology._replace(**change)

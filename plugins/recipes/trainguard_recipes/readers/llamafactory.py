@@ -81,8 +81,8 @@ def expand(command: Command, _: str, words: Sequence[Word], launch: Launch) -> C
             launch.report(NODES_APART, warning(message, "Set FORCE_TORCHRUN=1.", nodes))
         return start(command, "python", [], _MODULE, words)
 
-    imply_absent_variables(launch, env)
     rank = variable(command, "NODE_RANK" if _since(launch, "0.9.1") else "RANK", "0")
+    imply_absent_variables(launch, env, node_rank=rank.name)
     address = variable(command, "MASTER_ADDR", "127.0.0.1")
     # The real default is a random port, which is harmless on one node and reported on several.
     port = variable(command, "MASTER_PORT", "29500")
