@@ -1,6 +1,7 @@
 """What each tool starts, and which settings it arrives at."""
 
 import pytest
+import yaml
 
 from tests.recipes.launches import SWIFT_FLAGS, TRL_PROGRAM, axolotl, llamafactory, swift, trl
 from tests.support.checking import alarms, check_script
@@ -187,6 +188,23 @@ def test_a_lone_recipe_is_not_judged_by_a_guessed_number_of_ranks():
     seven = "per_device_train_batch_size: 1\nnum_generations: 7"
     assert alarms(trl(seven, None).check()) == []
     assert alarms(trl(seven, None, nodes=1).check()) == ["error trl-generations-indivisible"]
+
+
+def test_a_tool_in_a_job_spec_is_judged_by_the_variables_that_the_operator_sets():
+    def replicas(command):
+        container = {"name": "pytorch", "command": ["bash", "-c", command]}
+        container["resources"] = {"limits": {"nvidia.com/gpu": 8}}
+        return {"replicas": 1, "template": {"spec": {"containers": [container]}}}
+
+    def rules(variables):
+        pods = replicas(f"{variables} NNODES=2 llamafactory-cli train r.yaml")
+        spec = {"pytorchReplicaSpecs": {"Master": pods, "Worker": pods}}
+        job = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "spec": spec}
+        files = {"job.yaml": yaml.safe_dump({**job, "metadata": {"name": "a"}})}
+        return alarms(check_script(None, files, assume=["llamafactory==0.9.5"]))
+
+    assert "error node-rank-repeated" in rules("")
+    assert "error node-rank-repeated" not in rules("NODE_RANK=$RANK")
 
 
 def test_a_lone_template_is_not_judged_by_its_placeholders():

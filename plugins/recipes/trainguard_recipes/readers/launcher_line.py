@@ -68,13 +68,15 @@ def text_of(setting: Setting[Any]) -> str:
 
 def variable(command: Command, name: str, default: str | None = None) -> Setting[Any]:
     """Return a variable, or its default. It is unknown if the environment is not fully known."""
-    absent = Setting(name, command.env.gap or default, command.origin, given=False)
-    return command.env.entries.get(name, absent)
+    setting = command.env.setting(name, default)
+    return (
+        setting if name in command.env else Setting(name, setting.raw, command.origin, given=False)
+    )
 
 
 def with_variables(env: Settings, variables: Iterable[tuple[str, Setting[Any]]]) -> Settings:
     added = {name: setting.holding(str(setting.raw)) for name, setting in variables}
-    return Settings(env.entries | added, env.origin, env.gap)
+    return Settings(env.entries | added, env.origin, env.gap, env.absent)
 
 
 def split_at_flags(words: Sequence[Word]) -> list[list[Word]]:

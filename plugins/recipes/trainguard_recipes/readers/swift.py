@@ -96,7 +96,8 @@ def expand(
     command = command._replace(env=with_variables(command.env, unset))
     if arguments.settings.gap and _since(launch, "4.1"):
         # The ENV block of a file that was not read may set any variable.
-        command.env.gap = command.env.gap or arguments.settings.gap
+        env = Settings(command.env.entries, command.env.origin, arguments.settings.gap)
+        command = command._replace(env=env)
 
     module = _module_of(subcommand)
     settings = {name: variable(command, name) for name in TORCHRUN_VARIABLES.values()}
@@ -286,8 +287,7 @@ def gpus_and_ranks(launch: Launch) -> tuple[Setting[int], Setting[int]] | None:
         return None
     ranks = launch.topology.ranks_per_node
     if launch.launcher in ("python", launch.placement.spawner):
-        one = Setting("NPROC_PER_NODE", env.gap or "1", launch.origin, given=False)
-        ranks = env.entries.get("LOCAL_WORLD_SIZE", one).convert(int)
+        ranks = env.setting("LOCAL_WORLD_SIZE", "1", "NPROC_PER_NODE").convert(int)
     return launch.topology.visible_gpus, ranks
 
 
