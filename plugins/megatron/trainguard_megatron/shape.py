@@ -76,7 +76,7 @@ def kernels_of(args: Args) -> dict[str, Any]:
     loss = "in-place"
     if args.value_if_set("cross_entropy_loss_fusion"):
         implementation = args.value_if_set("cross_entropy_fusion_impl")
-        loss = loss if implementation in (None, "native") else "no-copy"
+        loss = "compiled" if implementation in (None, "native") else "no-copy"
     places = ("attention", "hidden")
     return {
         "norm": "fused",

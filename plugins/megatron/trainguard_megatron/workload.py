@@ -26,7 +26,8 @@ _OVERLAPS = {
     "tp_comm_overlap": "tensor",
 }
 # What each of --recompute-modules leaves out of the saved activations.
-_PARTS = {"mlp": "mlp", "moe": "experts", "moe_act": "expert activation"}
+_PARTS = {"layernorm": "norm", "mla_up_proj": "latent projection", "mlp": "mlp"}
+_PARTS |= {"moe": "experts", "moe_act": "expert activation"}
 # cuBLAS has a workspace for the forward and the backward thread, and Transformer Engine has one.
 _WORKSPACE_BYTES = 3 * 32 * 2**20
 

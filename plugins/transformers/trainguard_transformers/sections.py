@@ -44,6 +44,8 @@ class ModelOptions(Settings):
     model = Field[str | None]()
     # The most tokens in one sequence.
     seq_len = Field[int | None]()
+    # False if a batch is only as long as its samples, so that `seq_len` is just a limit.
+    fills_seq_len = Field[bool | None]()
     # The type in which the weights are loaded: "auto", "float32", "bfloat16" or "float16".
     dtype = Field[str | None]()
     # As transformers names it: "eager", "sdpa" or "flash_attention_2".

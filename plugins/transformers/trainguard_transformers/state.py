@@ -21,6 +21,8 @@ from trainguard_transformers.training_program import HALF_TYPES, TrainingProgram
 
 # In a program or its arguments, these suggest that it shards the model by itself.
 _OWN_ENGINE = r"(?i)deepspeed|fsdp|fully_?shard|lightning|megatron|colossalai"
+# A Trainer script often only asks whether they are in use.
+_SHARDS_A_TRAINER = r"(?i)\b(deepspeed|fsdp)\w*[\"'\]]*\s*[=:(](?!=)|fully_?shard|deepspeed\.init"
 # FSDP1's strategies, by ZeRO stage and by whether there are several shard groups.
 _STRATEGIES = {
     "FULL_SHARD": (3, False),
@@ -46,8 +48,10 @@ class TorchLayout:
         # Before 1.15, Accelerate recomputes a layer part by part.
         self._wraps_as_modelled = program.is_since("accelerate", "1.15")
         words = launch.program.words if launch.program and not launch.tool else ()
-        text = " ".join([source_of(launch).text, *(word.text for word in words)])
-        self._may_shard_itself = not fsdp.entries and re.search(_OWN_ENGINE, text)
+        self._may_shard_itself = not fsdp.entries and (
+            source_of(launch).mentions(_SHARDS_A_TRAINER if program.uses_trainer else _OWN_ENGINE)
+            or any(re.search(_OWN_ENGINE, word.text) for word in words)
+        )
 
     def parallel(self) -> Parallel:
         tensor = self._fsdp.value("tp_size", 1)

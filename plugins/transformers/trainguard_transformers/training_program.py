@@ -78,6 +78,10 @@ class TrainingProgram:
     def uses_trainer(self) -> bool:
         return TRAINER in self._launch
 
+    @property
+    def may_be_shorter(self) -> bool:
+        return self._value("fills_seq_len") is False
+
     def loaded_bytes(self, stored_bytes: int | None) -> int:
         """Return the bytes of a weight as the program loads it."""
         dtype = self.text("dtype")

@@ -19,11 +19,11 @@ _OTHER_WORK = r"(?!.*(train|tun|sft)).*(chat|convert|eval|generat|infer|predict|
 # Flags that quantize the model, or make it one part of another.
 _NOT_MODELLED = r"qlora|quantiz|^bits$|vision_tower"
 # The settings that change the memory a lot, apart from the batch.
-_DECISIVE = ("tuning", "gradient_checkpointing", "quantization_bits", "optim")
+_DECISIVE = ("tuning", "gradient_checkpointing", "quantization_bits")
 # These methods compute the logits of one model for one batch, as plain training does.
 _PLAIN_OBJECTIVES = (None, "sft")
 # These have a small head in place of the logits.
-_WITHOUT_LOGITS = ("rm", "reward")
+_WITHOUT_LOGITS = ("rm", "reward", "classification")
 
 
 def describe(launch: Launch) -> Workload:
@@ -51,6 +51,7 @@ def describe(launch: Launch) -> Workload:
         seq_len=program.count("seq_len"),
         micro_batch=program.count("per_device_train_batch_size"),
         accumulation=program.count("gradient_accumulation_steps"),
+        may_be_shorter=program.may_be_shorter,
         steps=program.count("max_steps"),
         recompute=recompute,
         lora=lora,

@@ -47,7 +47,7 @@ def read_workloads(options: argparse.Namespace) -> tuple[list[tuple[Launch, Work
     workloads, failures = [], []
     for launch in launches:
         try:
-            workloads.append((launch, _workload(launch, options)))
+            workloads.append((launch, workload_of(launch, options)))
         except NotKnown as stop:
             reason, remedy = stop.unknown
             failures.append(f"{place_of(launch)}: {shown(reason)}" + f" ({remedy})" * bool(remedy))
@@ -68,7 +68,8 @@ def place_of(launch: Launch) -> str:
     return ":".join(str(part) for part in launch.origin if part) or "the command"
 
 
-def _workload(launch: Launch, options: argparse.Namespace) -> Workload:
+def workload_of(launch: Launch, options: argparse.Namespace) -> Workload:
+    """Return the launch's workload with the options applied. Raises NotKnown if it has none."""
     assumptions = _fill_ranks(launch, options)
     workload = describe(launch, options.model, download=True)
     doubts = [each.reason for each in unread_arguments(launch)]

@@ -71,8 +71,8 @@ class Model(NamedTuple):
     capped_logits: bool = False
     experts: Experts | None = None
     latent: Latent | None = None
-    # "plain" is torch's cross entropy, and "in-place" works on one fp32 copy of the logits.
-    # "no-copy" overwrites the logits themselves, and "fused" never holds all of them at once.
+    # "plain" is torch's cross entropy. "in-place" works on one fp32 copy of the logits, "compiled"
+    # on two, and "no-copy" on the logits themselves. "fused" never holds all of them at once.
     loss: str = "plain"
     # Whether unfused attention computes its softmax in fp32.
     fp32_softmax: bool = True

@@ -191,7 +191,8 @@ class Workload(NamedTuple):
     build_state: Callable[[Workload], State] | None = None
     # Whether only the attention scores are recomputed, which is called selective recomputation.
     recompute_attention: bool | None = None
-    # The parts of each layer that are recomputed: "mlp", "experts" or "expert activation".
+    # The parts of each layer that are recomputed: "norm", "latent projection", "mlp", "experts"
+    # or "expert activation".
     recomputed_parts: frozenset[str] | None = None
     # Whether linear layers compute in FP8.
     fp8: bool | None = None
@@ -201,6 +202,8 @@ class Workload(NamedTuple):
     kernels: dict[str, Any] | None = None
     # The communication that runs during computation: "gradients", "parameters" or "tensor".
     overlaps: frozenset[str] | None = None
+    # True if `seq_len` is only a limit, and the real batches may be much shorter.
+    may_be_shorter: bool | None = None
     # Whether torch.compile fuses the kernels.
     compiled: bool | None = None
     # The optimizer steps of the whole job.

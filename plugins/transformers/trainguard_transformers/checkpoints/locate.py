@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
@@ -35,8 +36,11 @@ def find_model(launch: Launch, name: str, files: Files, download: bool) -> tuple
 
 def count_on_hub(launch: Launch, name: str) -> int | None:
     """Return the number of parameters that the Hub has counted in a model's safetensors files."""
-    if _is_offline(launch):
-        return None
+    return None if _is_offline(launch) else _fetch_count(name)
+
+
+@functools.cache
+def _fetch_count(name: str) -> int | None:
     try:
         hub = _hub_library(name)
         _announce(f"the number of parameters of {name}")

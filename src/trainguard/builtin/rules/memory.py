@@ -27,7 +27,8 @@ def gpu_memory(launch: Launch) -> Iterator[Finding]:
     It is an error if parameters, gradients and optimizer state alone exceed the GPU, in the
     narrowest types that the launch allows, and the launch proves that every parameter trains.
     Otherwise it is a warning. It is only a note if the script seems to save memory in its own
-    code, for example by freezing layers. `trainguard estimate memory` shows the parts and the
+    code, for example by freezing layers, or if a recipe that does not pack its samples would fit
+    with sequences of half its limit. `trainguard estimate memory` shows the parts and the
     assumptions.
     """
     if launch.live or not launch.gpu.known:
@@ -108,6 +109,7 @@ def _workload(launch: Launch) -> Workload:
 
 
 def _finding(launch: Launch, workload: Workload, fit: Fit, capacity: int) -> Finding:
+    from trainguard.cost.memory.fit import DOES_NOT_FIT, fit_of
     from trainguard.cost.units import show_bytes
 
     memory, gpu = fit.memory, launch.gpu.value
@@ -127,6 +129,14 @@ def _finding(launch: Launch, workload: Workload, fit: Fit, capacity: int) -> Fin
             "in its own code.",
             fix,
         )
+    if workload.may_be_shorter and workload.seq_len:
+        half = workload.with_layout(seq_len=max(1, workload.seq_len // 2))
+        if fit_of(half, gpu).verdict != DOES_NOT_FIT:
+            return note(
+                f"{message}, and {limit}. The job runs out of memory if the samples of a batch "
+                "come near that length.",
+                fix,
+            )
     condition = "" if workload.trains_all or workload.lora else ", if all the parameters train"
     return warning(f"{message}, and {limit}. The job will run out of memory{condition}.", fix)
 

@@ -13,6 +13,8 @@ from trainguard.cost.workload import Parallel, State, Workload
 _FP32 = 4
 # Unfused, the backward pass of an RMS norm holds six fp32 copies of its input at once.
 _NORM_COPIES = 6
+# The fp32 copies of the logits that each kind of loss makes.
+_FP32_COPIES = {"no-copy": 0, "in-place": 1, "compiled": 2}
 
 
 class Block(NamedTuple):
@@ -91,7 +93,9 @@ class Blocks:
         query, output = (self._split(model.heads * d) for d in (model.head_dim, model.value_dim))
         key, value = (self._split(model.kv_heads * d) for d in (model.head_dim, model.value_dim))
         saved = self._input(self._width * self._element, tensors)
-        blocks = [Block(saved, saved + 2 * self.stream + query, tensors)]
+        peak = saved + 2 * self.stream + query
+        # Without latent attention the norm is fused with the projection, and is not recomputed.
+        blocks = [Block(0 if model.latent and "norm" in self._recomputed else saved, peak, tensors)]
         if model.latent:
             ranks = model.latent.kv_rank + (model.latent.query_rank or 0)
             norm = self.norm(ranks)
@@ -108,7 +112,10 @@ class Blocks:
             saved += query + key
         if self._fp8 or (self._lora and self._casts):  # otherwise the two share one tensor
             saved += self._input(output, model.attention_out())
-        return [*blocks, Block(saved, saved + inputs + output, model.attention_out())]
+        peak = saved + inputs + output
+        if model.latent and "latent projection" in self._recomputed:
+            saved -= inputs
+        return [*blocks, Block(saved, peak, model.attention_out())]
 
     def _eager_attention(self, query: float, output: float) -> list[Block]:
         """Keys and values are repeated for every head, and the probabilities are saved."""
@@ -160,11 +167,14 @@ class Blocks:
         inner = copies * experts.ffn * self._element / parallel.expert_tensor
         routed = self._feed(rows, inner, model.experts_in(experts), model.experts_out(experts))
         routed[0] = routed[0]._replace(peak=2 * rows + inner * (2 if model.gated else 1))
+        if not model.gated:  # the activation's output is saved to be scaled by the router's weight
+            routed[1] = routed[1]._replace(saved=2 * inner)
         if "expert activation" in self._recomputed:
             routed[-1] = routed[-1]._replace(saved=0)
         source = self._width * self._element
         saved = source + experts.number * _FP32 + experts.top_k * 32  # and four lists of indices
-        router = Block(saved, saved + 2 * source, model.router(experts))
+        kept = saved - source * ("norm" in self._recomputed)
+        router = Block(kept, saved + 2 * source, model.router(experts))
         # The outputs are saved sorted by expert and by token, and then weighted.
         outputs = rows * (1 if self._fused else 2)
         weighting = 5 * rows + 2 * source if experts.fp32_weights else 2 * rows
@@ -184,10 +194,9 @@ class Blocks:
         if self._model.loss == "fused":
             # A chunk of logits is as large as the hidden states, and so is their gradient.
             return 2 * self.stream, self.stream, 0
-        if self._model.loss == "no-copy":
-            return plain, plain, plain
-        if self._model.loss == "in-place":
-            return plain + vocab * _FP32, plain + vocab * _FP32, plain
+        if (copies := _FP32_COPIES.get(self._model.loss)) is not None:
+            peak = copies * vocab * _FP32 + (plain if self._element < _FP32 or not copies else 0)
+            return peak, peak, plain
         upcast = plain if self._element < _FP32 else 0
         return capped + upcast + 2 * vocab * _FP32, capped + 3 * vocab * _FP32, plain
 

@@ -133,8 +133,8 @@ class Step:
         """Each layer of multi-token prediction saves a layer's activations, and a softmax."""
         if not (self._model.prediction_layers and self._parts):
             return 0
-        at_peak, _, gradient = self._blocks.logits()
-        softmax = self._tokens * max(at_peak - gradient, gradient)
+        element = self._state.compute_bytes if self._model.loss == "no-copy" else 4
+        softmax = self._tokens * self._model.vocab / self._parallel.tensor * element
         return self._model.prediction_layers * (self._parts[-1].saved + 6 * self._stream + softmax)
 
     def _backward(self) -> None:
