@@ -236,6 +236,7 @@ def test_other_files_are_not_taken_for_recipes(text):
     [
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
         lambda text: f"# a comment\n---\n{text}",
         lambda text: "".join(f"  {line}\n" for line in text.splitlines()),
     ],

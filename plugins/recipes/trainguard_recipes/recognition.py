@@ -13,8 +13,8 @@ RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 # Each command's reader, if it has one, and its subcommands that train. With none, it always does.
 _COMMANDS: dict[str, tuple[str | None, tuple[str, ...]]] = {
     "trl": ("trl_cli", ("sft", "dpo", "grpo", "kto", "reward", "rloo", "distillation")),
-    "llamafactory-cli": ("llamafactory", ("train",)),
-    "lmf": ("llamafactory", ("train",)),
+    "llamafactory-cli": ("llamafactory_cli", ("train",)),
+    "lmf": ("llamafactory_cli", ("train",)),
     "swift": ("swift", ("sft", "pt", "rlhf", "dpo")),
     "megatron": ("swift", ("sft", "pt", "rlhf")),
     "axolotl": ("axolotl_cli", ("train",)),
@@ -106,7 +106,7 @@ def read_commands() -> tuple[str, ...]:
 
 def top_level_keys(text: str) -> frozenset[str]:
     """Find the keys without a parser, so that a file with a syntax error is still recognized."""
-    text = text.lstrip("\ufeff")
+    text = text.lstrip("\ufeff").replace("\r", "\n")
     first = re.search(r"(?m)^(?!---|%YAML)([ \t]*)([^#\s].*)", text)
     if first is None or text.startswith("#!"):
         return frozenset()

@@ -17,7 +17,6 @@ _AFTER_PARSING = {
     "ranks-exceed-gpus",
     "trainer-sharding-conflict",
     "deepspeed-trainer-mismatch",
-    "fsdp-no-process-group",
 }
 
 
