@@ -102,7 +102,7 @@ def main():
         ours = measure("`trainguard check`", command, folder, "train_batch_size", runs)
         others = {}
         recipe = CASES / "reports/deepspeed-launcher-before-recipe-yaml-fixed"
-        command = [*TRAINGUARD, str(next(recipe.glob("*.yaml"))), "--assume=llamafactory==0.9.3"]
+        command = [*TRAINGUARD, str(next(recipe.glob("*.yaml"))), "--assume=llamafactory==0.9.1"]
         measure("`trainguard check` of a recipe", command, recipe, "Found", runs)
         if options.peer:
             command = [options.peer, "check", "job.sbatch"]

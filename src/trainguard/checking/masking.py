@@ -67,7 +67,7 @@ class KnownSettings:
         for launch in self._launches:
             settings += _settings_in((launch.topology, launch.placement))
             stored = _settings_in(tuple(launch.sections.values()))
-            settings += (each for each in stored if is_listed(each.name))
+            settings += (each for each in stored if each.given and is_listed(each.name))
         return settings
 
 

@@ -17,7 +17,8 @@ from trainguard.util.suggest import did_you_mean
 COMMANDS = {
     "check": "judge a launch script, job spec or recipe before it is submitted",
     "rehearse": "run the training program without a GPU, before the job is queued",
-    "estimate": "estimate GPU memory, or the time of a collective",
+    "estimate": "estimate GPU memory, step time, or the time of a collective",
+    "plan": "find the fastest layout that fits, and print the edit for it",
     "doctor": "test the nodes of a job, in place of its training script",
     "status": "show the mode, the plugins and the guards that attach",
     "rules": "list the rules",
@@ -55,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     module.configure(command)
     cut = words.index("--") if "--" in words else len(words)
     # Files may stand on both sides of an option.
-    parse = command.parse_intermixed_args if name == "check" else command.parse_args
+    parse = command.parse_intermixed_args if name in ("check", "plan") else command.parse_args
     options = parse(words[1:cut])
     options.trailing = words[cut + 1 :]
     return _run(module.run, options, words)
