@@ -50,6 +50,7 @@ SCRIPTS = [
     # Text from a file.
     "torchrun --nproc_per_node 16 MINE=$(cat tok) train.py",
     "torchrun --nproc_per_node 2 --mine $(<tok) train.py",
+    "torchrun --nnodes $(cat tok) train.py",
     "read X < tok; torchrun --rdzv_conf mine=$X,bad --nproc_per_node 2 train.py",
     f"source $(cat tok); {BAD} $(cat tok).yaml",
     "torchrun --rdzv_conf $(cut -d' ' -f2 pair),bad train.py",
@@ -79,7 +80,7 @@ def test_a_config_line_shows_only_known_settings(cli, write):
     assert "SEKRET" not in out
 
 
-@pytest.mark.parametrize("line", [f"mine: {S}", f"hub_token: *{S}", f"password: !{S} x"])
+@pytest.mark.parametrize("line", [f"mine: {S}", f"hub_token: *{S}", f"mine: *{S}", f"mine: !{S} x"])
 def test_a_fault_in_a_yaml_key_does_not_show_its_value(line, cli, write):
     write("a.yaml", f"distributed_type: MULTI_GPU\n{line}\n")
     ran = cli("check", write("a.sh", "accelerate launch --config_file a.yaml t.py"))

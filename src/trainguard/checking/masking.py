@@ -143,23 +143,31 @@ def secrets_of(
     for text in {*file_texts, *(text for each in commands for text in each.file_texts)}:
         secrets.learn_from(text)
         for value in _values_in_file(text, arguments):
-            if value not in known.values:
+            # A token is still a token if a mistake has made it the value of a known setting.
+            is_token = len(value) >= 12 and value.isalnum() and _looks_random(value)
+            if is_token or value not in known.values:
                 secrets.add(value)
     return secrets
 
 
 def _misplaced_values(launch: Launch, known: KnownSettings) -> Iterator[str]:
     """Yield the values that a message may quote only because they stand in the wrong place."""
-    for index, word in enumerate(launch.program.words if launch.program else ()):
+    program = launch.program.words[:1] if launch.program else ()
+    for word in (*program, *(launch.command.words if launch.command else ())):
         value = word.text.partition("=")[2] or word.text
-        is_suspect = _looks_random(value) or (index == 0 and program_of(launch) == MASK)
+        is_suspect = _looks_random(value) or (word in program and program_of(launch) == MASK)
         if is_suspect and len(value) >= _SHORTEST_MISPLACED and value not in known.values:
             yield value
 
 
 def _looks_random(text: str) -> bool:
     """Return whether a text mixes letters and digits, and is not a flag, a name or a path."""
-    if text.startswith(("--", "$")) or has_hole(text) or text.endswith(_FILE_SUFFIXES):
+    if (
+        len(text) < 8
+        or text.startswith(("--", "$", "/", "./"))
+        or has_hole(text)
+        or text.endswith(_FILE_SUFFIXES)
+    ):
         return False
     # A name such as llama3_8b has only short runs.
     runs = re.findall(r"[^\W_]{8,}", text)

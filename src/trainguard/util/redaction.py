@@ -51,6 +51,8 @@ _KNOWN_FORMS = (
     ),
     (["AKIA", "ASIA"], r"(\bA[KS]IA)[A-Z\d]{16}"),
     (["eyJ"], r"(\beyJ)[\w-]{8,999}\.eyJ[\w.-]+"),
+    # YAML takes an unquoted password that starts with * or ! for an alias or a tag, and quotes it.
+    (["alias '", "tag '"], r"((?:alias|tag) '!?)(?=[^']{0,99}\d)[^'\s/]{8,}"),
     ([""], r"(?<![\w/@])()[\da-f]{40}\b"),
 )
 _SHORTEST_VALUE = 4
