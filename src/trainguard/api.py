@@ -25,6 +25,7 @@ from trainguard.frameworks.values import (
     value_type,
 )
 from trainguard.model.command import Command, Placement, Scheduler, Word
+from trainguard.model.edits import Edit
 from trainguard.model.files import Document, Files, InputError
 from trainguard.model.findings import Finding, Repair, error, note, warning
 from trainguard.model.holes import FIRST_HOST, HOLE, OWN_ADDRESS, described, has_hole, hole, shown
@@ -33,6 +34,7 @@ from trainguard.model.launch import Launch
 from trainguard.model.sections import CONFIGURED_RANKS, Field, Section
 from trainguard.model.settings import NOWHERE, NotKnown, Origin, Setting, Settings, Unknown, derive
 from trainguard.reading.context import InputContext
+from trainguard.reading.edits import edit_of, reread
 from trainguard.util.redaction import is_secret_name
 from trainguard.util.suggest import nearest_divisors, nearest_multiples, nearest_name
 from trainguard.util.wording import counted, either, listed
@@ -53,6 +55,7 @@ __all__ = [
     "ConfigFile",
     "ConfigSyntaxError",
     "Document",
+    "Edit",
     "Facts",
     "Field",
     "Files",
@@ -89,6 +92,7 @@ __all__ = [
     "described",
     "dest_of",
     "diagnostic",
+    "edit_of",
     "either",
     "error",
     "find_config",
@@ -107,6 +111,7 @@ __all__ = [
     "one_of",
     "parse_flags",
     "read_config",
+    "reread",
     "rule",
     "rules_in",
     "shown",

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from trainguard.model.edits import Edit
 from trainguard.model.settings import NOWHERE, Origin, Setting
 
 Severity = Literal["error", "warning", "note"]
@@ -31,6 +32,8 @@ class Finding(NamedTuple):
     ranks: tuple[int, ...] = ()
     # The engine fills this in.
     rule: str = ""
+    # The changes that `fix` describes, for `reread`. They are printed, so they hold no secret.
+    edits: tuple[Edit, ...] = ()
 
     def as_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {
@@ -45,6 +48,8 @@ class Finding(NamedTuple):
             record["repair"] = {"old": self.repair.old, "new": self.repair.new}
         if self.ranks:
             record["ranks"] = list(self.ranks)
+        if self.edits:
+            record["edits"] = [edit.as_json() for edit in self.edits]
         return record
 
 
