@@ -13,8 +13,6 @@ RUNS = Path(__file__).parent / "data" / "runs.csv"
 NATIVE_FRAMEWORKS = ("megatron", "trainer-fsdp1")
 # The published recipes of these frameworks overlap all of their communication.
 _OVERLAPPING_FRAMEWORKS = ("nemo", "megatron-bridge")
-# The catalogue's names. The H100 with 64 GB has HBM2e, like the part that is named "NVIDIA H100".
-_GPU_NAMES = {"H100 64GB": "NVIDIA H100"}
 
 
 class Inexpressible(Exception):
@@ -37,8 +35,7 @@ def _cell(column, text):
 
 def cluster_of(row):
     """Return the options of `read_launches` and `check` for the run's machines."""
-    gpu = _GPU_NAMES.get(row["gpu"], row["gpu"])
-    return {"nodes": row["nodes"], "gpus_per_node": row["gpus_per_node"], "gpu": gpu}
+    return {"nodes": row["nodes"], "gpus_per_node": row["gpus_per_node"], "gpu": row["gpu"]}
 
 
 def launch_of(row, folder):
