@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from trainguard.model.command import Command
     from trainguard.model.files import Document, Files
     from trainguard.model.launch import Launch
+    from trainguard.planning import SearchSpace
     from trainguard.reading.context import InputContext
     from trainguard.runtime.calls import Call
 
@@ -169,6 +170,16 @@ def trainguard_workload(launch: Launch) -> Workload | None:
 
     Leave out what the plugin does not know. An answer with a `state` or `build_state` comes first,
     and the others fill its gaps. Raise NotKnown if the plugin holds the state but cannot tell how.
+    """
+    raise NotImplementedError
+
+
+@hookspec
+def trainguard_layouts(launch: Launch, workload: Workload) -> SearchSpace | None:
+    """Offer other layouts for `trainguard plan`, with the edits that select them.
+
+    Offer only what keeps the precision and the mathematics. `workload` is what the launch trains
+    now. It has more GPUs than the launch when the planner asks how many nodes would be enough.
     """
     raise NotImplementedError
 

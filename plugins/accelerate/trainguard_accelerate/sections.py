@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from trainguard.api import Field, Launch, NotKnown, Section, Setting, Settings
+from trainguard.api import Edit, Field, Launch, NotKnown, Section, Setting, Settings
 from trainguard_accelerate import fsdp_values as fsdp_values
 from trainguard_accelerate.diagnostics import FSDP_INVALID_VALUE as FSDP_INVALID_VALUE
 from trainguard_accelerate.phases import TRAINING_ARGUMENTS_SET as TRAINING_ARGUMENTS_SET
@@ -101,6 +101,28 @@ CREATES_ACCELERATOR = Section[bool]("accelerate.accelerator")
 
 def caller_arguments(launch: Launch) -> CallerArguments:
     return launch.get(CALLER_ARGUMENTS) or CallerArguments()
+
+
+def launcher_edits(launch: Launch, block: str, options: Mapping[str, Any]) -> list[Edit]:
+    """Return the edits that set options of the launcher, each in the place where the user has it.
+
+    A new option goes into `block` of the config file. Without a file it becomes a flag.
+    """
+    config, flags = launch.get(ACCELERATE_YAML), launch[ACCELERATE_FLAGS]
+    edits = []
+    for option, value in options.items():
+        present = launch[ACCELERATE].setting(option)
+        if present.given and str(present.raw).lower() == str(value).lower():
+            continue
+        if option in flags or config is None:
+            name = flags[option].name if option in flags else f"--{option}"
+            edits.append(
+                Edit("launcher", name, str(value).lower() if type(value) is bool else value)
+            )
+        else:
+            written = (path for path, setting in config.entries.items() if setting is present)
+            edits.append(Edit("key", next(written, f"{block}.{option}"), value, config.origin))
+    return edits
 
 
 def switched_on(launch: Launch, variable: str) -> bool:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
     from trainguard.api import Command, Document, Launch, Rule
     from trainguard.cost import Workload
+    from trainguard.planning import SearchSpace
 
 _LAUNCHER = "trainguard_deepspeed.guards.launcher:"
 _WORKERS = "trainguard_deepspeed.guards.workers:"
@@ -151,3 +152,12 @@ def trainguard_guards() -> list[Guard]:
             failed=_WORKERS + "failed_to_load",
         ),
     ]
+
+
+@hookimpl
+def trainguard_layouts(launch: Launch, workload: Workload) -> SearchSpace | None:
+    if "deepspeed" not in launch.sections:
+        return None
+    from trainguard_deepspeed.layouts import search_space
+
+    return search_space(launch, workload)

@@ -9,6 +9,7 @@ from trainguard.hookspecs import Framework, Guard, hookimpl
 if TYPE_CHECKING:
     from trainguard.api import Files, Launch, Rule
     from trainguard.cost import Workload
+    from trainguard.planning import SearchSpace
 
 # The Trainer runs on Accelerate.
 BUILDS_ON = ("accelerate",)
@@ -85,3 +86,12 @@ def trainguard_stand_ins() -> dict[str, str]:
     from trainguard_transformers.stand_ins import STAND_INS
 
     return STAND_INS
+
+
+@hookimpl
+def trainguard_layouts(launch: Launch, workload: Workload) -> SearchSpace | None:
+    if "megatron" in launch.sections:
+        return None
+    from trainguard_transformers.layouts import search_space
+
+    return search_space(launch, workload)

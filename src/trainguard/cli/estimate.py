@@ -9,7 +9,7 @@ from trainguard.model.files import InputError
 from trainguard.util.suggest import did_you_mean
 from trainguard.util.wording import either
 
-_CHOICES = ("memory", "all_reduce", "all_gather", "reduce_scatter", "alltoall")
+_CHOICES = ("memory", "time", "all_reduce", "all_gather", "reduce_scatter", "alltoall")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,9 +23,9 @@ def run(options: argparse.Namespace) -> int:
     if what not in _CHOICES:
         hint = did_you_mean(what, _CHOICES)
         raise InputError(f"cannot estimate {options.what!r}, only {either(_CHOICES)}{hint}")
-    # Only the chosen half is imported.
-    half = "memory" if what == "memory" else "collective"
-    module = importlib.import_module(f"trainguard.cli.estimate_{half}")
+    # Only the chosen estimate is imported.
+    name = what if what in ("memory", "time") else "collective"
+    module = importlib.import_module(f"trainguard.cli.estimate_{name}")
     parser = argparse.ArgumentParser(f"trainguard estimate {what}", description=module.__doc__)
     module.configure(parser)
     parser.add_argument("--format", choices=("text", "json"), default="text")

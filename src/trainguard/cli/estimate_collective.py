@@ -6,16 +6,16 @@ import argparse
 import json
 from typing import Any
 
+from trainguard.cli.network_options import (
+    add_network_options,
+    assumed_options,
+    network_of,
+    require_counts,
+)
 from trainguard.cost.collectives.estimate import CollectiveTime, collective_time
-from trainguard.cost.collectives.network import FABRICS, Network
+from trainguard.cost.collectives.network import Network
 from trainguard.cost.units import parse_bytes, show_bytes, show_seconds
 from trainguard.hardware import find_gpu
-from trainguard.model.files import InputError
-from trainguard.util.suggest import did_you_mean
-
-_NO_NETWORK = ("none", "nvlink")
-_FABRIC_NAMES = {"infiniband": "ib", "ethernet": "tcp"}
-_MOST = 10**6
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,60 +24,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--gpu", required=True, metavar="NAME")
     add("--nodes", type=int, default=1, metavar="N")
     add("--gpus-per-node", type=int, required=True, metavar="G")
-    add("--nic-gbps", type=float, metavar="GBPS", help="of one NIC (400; 200 before PCIe 5)")
-    add("--nics-per-node", type=int, metavar="N", help="default: one per GPU")
-    add("--fabric", metavar="|".join((*FABRICS, *_NO_NETWORK)), help="default: ib")
-    add("--rack-nodes", type=int, metavar="N", help="nodes that share NVLink (GB200, GB300: 18)")
+    add_network_options(parser)
 
 
 def run(options: argparse.Namespace) -> int:
     size = parse_bytes(options.bytes)
-    network = _network(options)
+    require_counts(options, "nodes", "gpus_per_node")
+    network = network_of(options, find_gpu(options.gpu), options.nodes, options.gpus_per_node)
     time = collective_time(options.what, size, network)
-    assumed = [
-        f"--{name.replace('_', '-')} {getattr(network, name)}"
-        for name in ("nic_gbps", "nics_per_node", "fabric")
-        if network.domains > 1 and getattr(options, name) is None
-    ]
+    assumed = assumed_options(options, network)
     if options.format == "json":
         print(json.dumps(_record(options.what, size, network, time, assumed), indent=2))
     else:
         print("\n".join(_lines(options.what, size, network, time, assumed)))
     return 0
-
-
-def _require(options: argparse.Namespace, *names: str, least: int = 1) -> None:
-    for name in names:
-        value = getattr(options, name)
-        if value is not None and not least <= value <= _MOST:
-            nearest = f"at most {_MOST}" if value > _MOST else "at least 1"
-            raise InputError(f"--{name.replace('_', '-')} {value} is impossible; use {nearest}")
-
-
-def _network(options: argparse.Namespace) -> Network:
-    _require(options, "nodes", "gpus_per_node", "rack_nodes")
-    gpu = find_gpu(options.gpu)
-    if gpu.mig:
-        raise InputError(f"NCCL does not run between MIG slices; use --gpu {gpu.family}")
-    fabric = (options.fabric or "ib").lower()
-    fabric = _FABRIC_NAMES.get(fabric, fabric)
-    if fabric not in (*FABRICS, *_NO_NETWORK):
-        raise InputError(f"no fabric {fabric!r}{did_you_mean(fabric, (*FABRICS, *_NO_NETWORK))}")
-    network = Network.usual(gpu, options.nodes, options.gpus_per_node)._replace(fabric=fabric)
-    if options.rack_nodes:
-        if options.rack_nodes > 1 and network.link != "NVLink":
-            raise InputError(f"the {gpu} has no NVLink between nodes; use --rack-nodes 1")
-        network = network._replace(nodes_per_domain=options.rack_nodes)
-    if network.domains > 1 and fabric in _NO_NETWORK:
-        raise InputError(
-            f"--fabric {fabric} cannot join {network.nodes} nodes, since NVLink spans "
-            f"{network.nodes_per_domain}; name the network (--fabric ib) or set --rack-nodes"
-        )
-    _require(options, "nic_gbps", "nics_per_node", least=int(network.domains > 1))
-    return network._replace(
-        nic_gbps=options.nic_gbps or network.nic_gbps,
-        nics_per_node=options.nics_per_node or network.nics_per_node,
-    )
 
 
 def _record(

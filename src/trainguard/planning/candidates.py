@@ -1,0 +1,161 @@
+"""Combines the plugins' choices into layouts that keep the global batch."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from trainguard.cost.workload import Parallel, Sharding, Workload
+from trainguard.model.edits import Edit
+from trainguard.model.files import InputError
+from trainguard.model.launch import Launch
+from trainguard.model.settings import NotKnown
+from trainguard.planning.space import Choice, SearchSpace
+from trainguard.reading.commands import PLUGINS
+from trainguard.reading.edits import reread
+
+# Returns what a launch trains. It raises NotKnown if that cannot be known.
+Describe = Callable[[Launch], Workload]
+
+_MICRO_BATCHES = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128)
+# Beyond this many tokens in a micro-batch, the kernels gain nothing.
+_MOST_TOKENS = 2**16
+
+
+class Candidate(NamedTuple):
+    workload: Workload
+    edits: tuple[Edit, ...]
+
+
+class Split:
+    """One way to divide the model, with the micro-batches and the recomputation that it allows."""
+
+    def __init__(self, space: Space, workload: Workload, choice: Choice) -> None:
+        self._space = space
+        self.workload = workload
+        self.edits = tuple(choice.edits)
+        self.samples, uneven = divmod(space.global_batch, _parallel(workload).data)
+        self.micro_batches = [
+            size
+            for size in ([] if uneven else space.micro_batches(workload))
+            if self.samples % (size * choice.accumulation_multiple) == 0
+        ]
+
+    @functools.cached_property
+    def recomputation(self) -> list[Choice]:
+        """The choices, the present one included, from the least recomputation to the most."""
+        choices = [Choice((), {})]
+        for part in self._space.parts:
+            choices += part.recomputation(self.workload) if part.recomputation else ()
+        return sorted(
+            choices, key=lambda each: _amount(self.workload._replace(**each.fields or {}))
+        )
+
+    def sketch(self, micro_batch: int, level: int) -> Workload:
+        """Return the workload without building its state again, which its time does not need."""
+        return self.workload._replace(
+            micro_batch=micro_batch,
+            accumulation=self.samples // micro_batch,
+            **self.recomputation[level].fields or {},
+        )
+
+    def candidate(self, micro_batch: int, level: int) -> Candidate:
+        workload = self.sketch(micro_batch, level)
+        edits = [*self.edits, *self.recomputation[level].edits]
+        for part in self._space.parts:
+            edits += part.batch_edits(workload) if part.batch_edits else ()
+        return Candidate(workload, tuple(edits))
+
+    def leanest(self) -> list[tuple[int, int]]:
+        """Return the micro-batches and levels of recomputation that may need the least memory."""
+        sizes, state = self.micro_batches[:1], self.workload.state
+        # If gradients stay whole while they accumulate, a single micro-batch may need less.
+        if state and state.gathering and state.gathering.defers_reduction:
+            sizes += [size for size in self.micro_batches[1:] if size == self.samples]
+        return [(size, len(self.recomputation) - 1) for size in sizes]
+
+
+class Space:
+    """The layouts of a launch on the GPUs of `present`, which may be more than the launch has."""
+
+    def __init__(
+        self, launch: Launch, present: Workload, describe: Describe, global_batch: int = 0
+    ) -> None:
+        self._launch, self._describe = launch, describe
+        self.global_batch = global_batch or present.global_batch
+        # Doubts are about the launch as it is. They are settled when a layout is read again.
+        self.present = present._replace(doubts=())
+        asked = dataclasses.replace(launch, unread=[])
+        hook = launch[PLUGINS].hook.trainguard_layouts
+        self.parts: Sequence[SearchSpace] = hook(launch=asked, workload=present)
+        self._may_change_batch = (
+            any(part.batch_edits for part in self.parts)
+            and not any(part.keeps_micro_batch for part in self.parts)
+            and present.accumulation is not None
+        )
+
+    @functools.cached_property
+    def splits(self) -> list[Split]:
+        others = (choice for part in self.parts for choice in part.splits)
+        chunks = _parallel(self.present).chunks
+        multiple = _parallel(self.present).pipeline if chunks > 1 else 1
+        return list(self._splits([Choice((), {}, multiple)])) + list(self._splits(others))
+
+    @functools.cached_property
+    def offloads(self) -> list[Split]:
+        return list(self._splits(choice for part in self.parts for choice in part.offloads))
+
+    def micro_batches(self, workload: Workload) -> list[int]:
+        present = self.present.micro_batch or 1
+        if not self._may_change_batch:
+            return [present]
+        most = _MOST_TOKENS * _parallel(workload).context // (workload.seq_len or 1)
+        sizes = (*_MICRO_BATCHES, max(1, self.global_batch // _parallel(workload).data))
+        return sorted({1, present, *(size for size in sizes if size <= most)})
+
+    def remarks(self, workload: Workload) -> list[str]:
+        return [text for part in self.parts if part.remarks for text in part.remarks(workload)]
+
+    def _splits(self, choices: Iterable[Choice]) -> Iterator[Split]:
+        # A plugin's generator stops at the first value that is not known.
+        with contextlib.suppress(NotKnown):
+            for choice in choices:
+                workload = self._workload_of(choice)
+                if workload and not all(p.allows(workload) for p in self.parts if p.allows):
+                    continue
+                if workload and (split := Split(self, workload, choice)).micro_batches:
+                    yield split
+
+    def _workload_of(self, choice: Choice) -> Workload | None:
+        if choice.fields is not None:
+            return self.present.with_layout(**choice.fields)
+        try:
+            workload = self._describe(reread(self._launch, choice.edits))._replace(doubts=())
+        except (NotKnown, InputError):
+            return None
+        return on_more_gpus(workload, _parallel(self.present).world_size)
+
+
+def on_more_gpus(workload: Workload, world_size: int) -> Workload | None:
+    """Return the workload with more replicas, or None if whole replicas do not fill the GPUs."""
+    parallel, sharding = _parallel(workload), workload.sharding or Sharding()
+    if world_size == parallel.world_size:
+        return workload
+    replicas, uneven = divmod(world_size * parallel.data, parallel.world_size)
+    if uneven:
+        return None
+    if sharding.stage and sharding.ranks == parallel.data * parallel.context:
+        sharding = sharding._replace(ranks=replicas * parallel.context)
+    return workload.with_layout(parallel=parallel._replace(data=replicas), sharding=sharding)
+
+
+def _parallel(workload: Workload) -> Parallel:
+    return workload.parallel or Parallel()
+
+
+def _amount(workload: Workload) -> tuple[bool, int, bool]:
+    layers = workload.recompute or 0
+    return layers is True, int(layers), bool(workload.recompute_attention)
