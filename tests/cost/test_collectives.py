@@ -138,7 +138,7 @@ def test_gb_and_gib_are_never_mixed():
         ("all_reduce --bytes 1GB --gpus-per-node -1", "use at least 1"),
         ("all_reduce --bytes 1GB --nic-gbps 0", "use at least 1"),
         ("all_reduce --bytes 1GB --nodes 1 --nic-gbps -4", "use at least 1"),
-        ("broadcast --bytes 1GB", "only memory, all_reduce"),
+        ("broadcast --bytes 1GB", "only memory, time, all_reduce"),
         ("all_reduce --bytes 1GB --nic-gbps nan", "is impossible"),
         ("all_reduce --bytes 1GB --gpu h1000", "did you mean 'H100'"),
         ("all_reduce --bytes 1GB --fabric rocee", "did you mean 'roce'"),

@@ -9,6 +9,7 @@ from trainguard.hookspecs import Framework, Guard, hookimpl
 if TYPE_CHECKING:
     from trainguard.api import Launch, Rule
     from trainguard.cost import Workload
+    from trainguard.planning import SearchSpace
 
 CORE = Framework("megatron-core", "0.15.0", "0.21.0")
 CONFIG_GUARD = "megatron-config"
@@ -118,3 +119,12 @@ def trainguard_stand_ins() -> dict[str, str]:
     from trainguard_megatron.stand_ins import STAND_INS
 
     return STAND_INS
+
+
+@hookimpl
+def trainguard_layouts(launch: Launch, workload: Workload) -> SearchSpace | None:
+    if "megatron" not in launch.frameworks:
+        return None
+    from trainguard_megatron.layouts import search_space
+
+    return search_space(launch, workload)
