@@ -129,6 +129,13 @@ def test_ordinary_words_do_not_garble_a_finding(before, judge, write):
     assert judge(f"{before}\n{BAD}", gpus_per_node=8).findings == plain != []
 
 
+@pytest.mark.parametrize("value", ["bfloat16", "$PRECISION"])
+def test_a_refused_value_of_a_known_setting_is_shown(value, judge, write):
+    write("env.sh", "PRECISION=bfloat16\nOTHER=1\n")
+    script = f"source env.sh\naccelerate launch --mixed_precision {value} t.py --mine bfloat16"
+    assert "--mixed_precision bfloat16" in judge(script).findings[0].message
+
+
 def test_one_files_values_do_not_garble_the_report_on_another(cli, write):
     write("a.sh", "source env.sh\ntorchrun t.py strategy=megatron")
     write("env.sh", "NAME=llama3_8b\nsource lib/tools.sh\n")

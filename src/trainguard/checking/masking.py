@@ -25,6 +25,7 @@ from trainguard.util.redaction import MASK, Secrets
 _NUMBER = r"[-+]?\d{0,15}\.?\d{1,15}([eE][-+]?\d{1,3})?"
 # A shorter value may also be a part of an ordinary word.
 _SHORTEST_MISPLACED = 8
+_SHORTEST_TOKEN = 12
 _SCRIPT_SUFFIXES = (".py", ".pyc", ".pyz", ".sh")
 _FILE_SUFFIXES = (*_SCRIPT_SUFFIXES, ".yaml", ".yml", ".json", ".toml")
 _TAKES_ANY_PROGRAM = r"-[a-zA-Z]?m|--module|--no[_-]python"
@@ -53,9 +54,18 @@ class KnownSettings:
         for launch in self._launches:
             values.update(f"{launch.launcher} {launch.tool} {program_of(launch)}".split())
             if command := launch.command:
-                words = (word.text.rpartition("=")[2] for word in command.words)
-                values.update(filter(functools.partial(_names_a_config, command.files), words))
+                values.update(self._values_as_written(command))
         return values
+
+    def _values_as_written(self, command: Command) -> Iterator[str]:
+        """A reader does not store the text of a value that it has converted or refused."""
+        flag = ""
+        for word in command.words:
+            name, equals, value = word.text.partition("=")
+            name, value = (name, value) if equals else (flag, word.text)
+            if plain_name(name) in self.names or _names_a_config(command.files, value):
+                yield value
+            flag = word.text if word.text.startswith("-") and not equals else ""
 
     @functools.cached_property
     def _settings(self) -> list[Setting[Any]]:
@@ -107,7 +117,7 @@ def program_of(launch: Launch) -> str | None:
         return shown(name)
     words = [word.text for word in launch.command.words]
     before = words[: words.index(name)] if name in words else words
-    is_program = re.fullmatch(r"[a-z_./-]+", name) or (
+    is_program = re.fullmatch(r"[a-z_./-]+|.{0,3}", name) or (
         re.fullmatch(r"[\w./-]+", name)
         and any(re.fullmatch(_TAKES_ANY_PROGRAM, word) for word in before)
     )
@@ -144,8 +154,7 @@ def secrets_of(
         secrets.learn_from(text)
         for value in _values_in_file(text, arguments):
             # A token is still a token if a mistake has made it the value of a known setting.
-            is_token = len(value) >= 12 and value.isalnum() and _looks_random(value)
-            if is_token or value not in known.values:
+            if (value.isalnum() and _looks_random(value)) or value not in known.values:
                 secrets.add(value)
     return secrets
 
@@ -163,15 +172,15 @@ def _misplaced_values(launch: Launch, known: KnownSettings) -> Iterator[str]:
 def _looks_random(text: str) -> bool:
     """Return whether a text mixes letters and digits, and is not a flag, a name or a path."""
     if (
-        len(text) < 8
+        len(text) < _SHORTEST_TOKEN
         or text.startswith(("--", "$", "/", "./"))
         or has_hole(text)
         or text.endswith(_FILE_SUFFIXES)
     ):
         return False
-    # A name such as llama3_8b has only short runs.
-    runs = re.findall(r"[^\W_]{8,}", text)
-    return any(not (run.isalpha() or run.isdigit()) for run in runs)
+    # Names such as llama3_8b, bfloat16 and Qwen2DecoderLayer have short runs, or only one number.
+    runs = re.findall(rf"[^\W_]{{{_SHORTEST_TOKEN},}}", text)
+    return any(re.search(r"\d\D+\d", run) for run in runs)
 
 
 def _values_in_file(text: str, arguments: set[str]) -> Iterator[str]:
