@@ -6,8 +6,12 @@ The arguments are further modules to import first. The jobs run unconfined, in t
 import importlib
 import os
 import sys
+from pathlib import Path
 
-from trainguard.rehearsal.start import ENVIRONMENT
+ROOT = Path(__file__).parents[2]
+sys.path[:1] = map(str, [ROOT / "src", *ROOT.glob("plugins/*")])
+
+from trainguard.rehearsal.start import ENVIRONMENT  # noqa: E402
 
 os.environ.update(ENVIRONMENT)
 for name in [

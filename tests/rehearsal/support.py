@@ -20,6 +20,8 @@ HUGGING_FACE = (
     "transformers.models.llama.modeling_llama",
     "transformers.models.bert.modeling_bert",
 )
+# Another interpreter to run the programs in, such as one with a CUDA build of torch.
+INTERPRETER = os.environ.get("REHEARSAL_PYTHON", sys.executable)
 _folder = tempfile.TemporaryDirectory()
 
 
@@ -29,7 +31,7 @@ def _environment():
 
 @functools.cache
 def _server(imports):
-    command = [sys.executable, str(Path(__file__).with_name("server.py")), *imports]
+    command = [INTERPRETER, str(Path(__file__).with_name("server.py")), *imports]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     server = subprocess.Popen(command, text=True, env=_environment(), **pipes)
     atexit.register(server.communicate)
@@ -43,7 +45,7 @@ def rehearse(text, /, files=None, imports=(), **fields):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(textwrap.dedent(content))
     pairs, packages = plugins.stand_ins()
-    defaults = {"interpreter": sys.executable, "program": "train.py", "ranks_per_node": 2}
+    defaults = {"interpreter": INTERPRETER, "program": "train.py", "ranks_per_node": 2}
     defaults |= {"stand_ins": pairs, "packages": packages, "timeout_seconds": 550}
     job = Job(directory=str(folder), **defaults | fields)
     if imports is None:

@@ -283,6 +283,174 @@ PROGRAMS = {
             step(model, optimizer)
             recent.append(model.module[2].weight.detach()[:1024].clone())
     """,
+    "HSDP with an asynchronous checkpoint that is loaded again": """
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.checkpoint.state_dict import (
+            StateDictOptions,
+            get_model_state_dict,
+            get_state_dict,
+            set_model_state_dict,
+            set_state_dict,
+        )
+        mesh = dist.device_mesh.init_device_mesh(
+            device.type, (2, world // 2), mesh_dim_names=("r", "s")
+        )
+        model = fully_shard(net(), mesh=mesh)
+        optimizer = adam(model)
+        for (x,) in loader():
+            model(x.to(device)).mean().backward()
+            n = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            print(n.full_tensor().item())
+            optimizer.step()
+            optimizer.zero_grad()
+        m, o = get_state_dict(model, optimizer)
+        st = {"m": m, "o": o}
+        dcp.async_save(st, checkpoint_id="c", process_group=dist.new_group(backend="gloo")).result()
+        dcp.load(st, checkpoint_id="c")
+        set_state_dict(model, optimizer, model_state_dict=st["m"], optim_state_dict=st["o"])
+        full = get_model_state_dict(
+            model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)
+        )
+        if rank == 0:
+            torch.save(full, "f.pt")
+        set_model_state_dict(
+            model, full, options=StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+        )
+        step(model, optimizer)
+    """,
+    "convolutions, a packed LSTM and an encoder": """
+        class M(nn.Module):
+            def __init__(s):
+                super().__init__()
+                W = min(WIDTH, 2048)
+                s.c = nn.Sequential(
+                    nn.Conv2d(3, W, 3),
+                    nn.BatchNorm2d(W),
+                    nn.ReLU(inplace=True),
+                    nn.MaxPool2d(2),
+                    nn.Conv2d(W, W, 3),
+                    nn.GroupNorm(2, W),
+                    nn.Upsample(scale_factor=2),
+                    nn.AdaptiveAvgPool2d(4),
+                )
+                s.l = nn.LSTM(W, W, batch_first=True)
+                s.t = nn.TransformerEncoder(nn.TransformerEncoderLayer(W, 2, batch_first=True), 2)
+                s.h = nn.Linear(W, 10)
+                s.p = nn.Parameter(torch.Tensor(16, W))
+                nn.init.trunc_normal_(s.p)
+                nn.init.orthogonal_(s.h.weight)
+            def forward(s, x):
+                x = s.c(x).flatten(2).transpose(1, 2) + s.p
+                x = nn.utils.rnn.pad_packed_sequence(
+                    s.l(nn.utils.rnn.pack_padded_sequence(x, [16] * len(x), batch_first=True))[0],
+                    batch_first=True,
+                )[0]
+                return s.h(
+                    s.t(
+                        x,
+                        src_key_padding_mask=torch.zeros(
+                            len(x), 16, dtype=torch.bool, device=x.device
+                        ),
+                    ).mean(1)
+                )
+        model = DDP(M().to(device, memory_format=torch.channels_last))
+        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+        S = 16 if WIDTH < 99 else 128
+        for i in range(1000):
+            x, y = (
+                torch.randn(4, 3, S, S, generator=draws).to(device),
+                torch.randint(10, (4,)).to(device),
+            )
+            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                out = model(x)
+                loss = F.cross_entropy(out, F.one_hot(y, 10).float(), label_smoothing=0.1)
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            acc = (out.topk(5)[1].t().eq(y.view(1, -1))).float().sum()
+            print(f"{loss:.3f} {acc}")
+        model.eval()
+        with torch.no_grad():
+            p = model(x).argmax(1).cpu().numpy()
+    """,
+    "experts behind all_to_all": """
+        import torch.distributed.nn.functional as dnn
+        router, expert = DDP(nn.Linear(16, world).to(device)), net(16)
+        optimizer = adam(router, expert)
+        for (x,) in loader():
+            x = x.to(device)
+            probs = router(x).softmax(-1)
+            w, choice = probs.max(-1)
+            order = choice.argsort()
+            counts = torch.bincount(choice, minlength=world)
+            got = torch.empty_like(counts)
+            dist.all_to_all_single(got, counts)
+            r = dnn.all_to_all_single(
+                x.new_empty(int(got.sum()), 16),
+                x[order].requires_grad_(),
+                got.tolist(),
+                counts.tolist(),
+            )
+            y = dnn.all_to_all_single(
+                x.new_empty(len(x), 16), expert(r), counts.tolist(), got.tolist()
+            )
+            (y * w[order, None]).pow(2).mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """,
+    "an outer optimizer over local steps": """
+        model = net()
+        inner = adam(model)
+        glob = [p.detach().clone().requires_grad_() for p in model.parameters()]
+        outer = torch.optim.SGD(glob, 0.7, momentum=0.9)
+        for r in range(100):
+            for i in range(5):
+                step(model, inner)
+            for g, p in zip(glob, model.parameters()):
+                g.grad = g.data - p.data
+                dist.all_reduce(g.grad)
+            outer.step()
+            for g, p in zip(glob, model.parameters()):
+                p.data.copy_(g)
+        if rank == 0:
+            torch.save(model.state_dict(), "m.pt")
+    """,
+    "a sharded optimizer by hand, and optimizers in the backward pass": """
+        model = net()
+        flat = torch.cat([p.detach().flatten() for p in model.parameters()])
+        pad = -len(flat) % world
+        flat = F.pad(flat, (0, pad))
+        mine = nn.Parameter(flat.chunk(world)[rank].clone())
+        optimizer = torch.optim.Adam([mine])
+        for (x,) in loader():
+            model(x.to(device)).mean().backward()
+            g = F.pad(torch.cat([p.grad.flatten() for p in model.parameters()]), (0, pad))
+            dist.all_reduce(g)
+            mine.grad = g.chunk(world)[rank]
+            optimizer.step()
+            dist.all_gather_into_tensor(flat, mine.detach())
+            nn.utils.vector_to_parameters(flat, model.parameters())
+            model.zero_grad()
+        m2 = shard(net())
+        os_ = {p: torch.optim.SGD([p], 0.1) for p in m2.parameters()}
+        for p in m2.parameters():
+            p.register_post_accumulate_grad_hook(
+                lambda p: (os_[p].step(), os_[p].zero_grad()) and None
+            )
+        for i in range(1000):
+            m2(batch()).mean().backward()
+    """,
+    "an ensemble with a model on each rank": """
+        torch.manual_seed(rank)
+        model = net()
+        optimizer = adam(model)
+        for (x,) in DataLoader(data(), 4):
+            loss = step(model, optimizer, x)
+        ls = [None] * world
+        dist.all_gather_object(ls, loss.item())
+        if rank == 0:
+            torch.save(model.state_dict(), "m.pt")
+    """,
 }
 ON_GPU_ONLY = {
     "loss scaling, SyncBatchNorm and a fused optimizer": """

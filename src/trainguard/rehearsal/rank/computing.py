@@ -42,6 +42,7 @@ _CONSTANTS = {
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero_"), 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), 1),
 }
+_PACK = "_pack_padded_sequence"
 _UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"
 # What a CPU kernel says about arguments that the CUDA kernel accepts.
 _CPU_ONLY_ERROR = re.compile(
@@ -77,7 +78,9 @@ class Operator:
         self.is_random = torch.Tag.nondeterministic_seeded in tags and "attention" not in name
         self.is_pointwise = torch.Tag.pointwise in tags
         self.gives_python_value = torch.Tag.data_dependent_output in tags
-        self.has_dynamic_shape = torch.Tag.dynamic_output_shape in tags and name != "index"
+        self.has_dynamic_shape = name == _PACK or (
+            torch.Tag.dynamic_output_shape in tags and name != "index"
+        )
         self.needs_one_device = not self.copies and (
             self.is_pointwise or name in gpu_errors.ONE_DEVICE
         )
@@ -130,7 +133,9 @@ def run(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     grade, sources, largest, large = EXACT, 0, 0, False
     for tensor, tag in zip(inputs, tags, strict=True):
         count = tensor.numel()
-        if count:
+        if not count:
+            largest = max(largest, _TINY_INPUT + 1)  # A product of empty matrices can be large.
+        else:
             grade = max(grade, tag.grade)
             sources |= tag.sources
             if tag.bit and (torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()):
@@ -162,7 +167,7 @@ def run(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         needs_shapes = largest > _TINY_INPUT or operator.states_sizes or operator.ignores_first
         if skip or needs_shapes:
             results, skip = _plan(operator, args, kwargs, skip, bool(written))
-        if skip and grade == ABSENT and results and _decides_by_value(operator, results, largest):
+        if grade == ABSENT and (not skip or _decides_by_value(operator, results, largest)):
             args, grade, skip = _plausible(args), INVENTED, False
 
     fingerprint = None
@@ -202,6 +207,8 @@ def run(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             tag.sources = sources if tensor.nbytes == tag.nbytes else tag.sources | sources
     if not operator.returns_written:
         made = [output] if isinstance(output, torch.Tensor) else tensors_in([output], [])
+        if operator.name == _PACK:  # The sizes of its batches stay on the host.
+            tag_new(made.pop(), HOST, EXACT)
         for position, tensor in enumerate(made):
             tag = tag_new(tensor, pool, grade)
             if tag not in tags:
@@ -297,7 +304,11 @@ def _plan(
     except Exception as error:
         if not skip:
             return None, False  # The true kernel decides.
-        if isinstance(error, NotImplementedError) or re.search("fake impl|meta tensor", str(error)):
+        if isinstance(error, NotImplementedError) or re.search(
+            r"fake impl|\b[Mm]eta\b", str(error)
+        ):
+            if not writes and all(each.numel() <= 1 << 22 for each in tensors_in(args, [])):
+                return None, False
             text = f"The shape of the result of {operator.func} cannot be found without running it."
             raise Unsupported(text) from error
         raise
@@ -311,9 +322,9 @@ def _plan(
     return results, skip
 
 
-def _decides_by_value(operator: Operator, results: Results, largest: int) -> bool:
+def _decides_by_value(operator: Operator, results: Results | None, largest: int) -> bool:
     """Whether the result is a mask or an integer, which is worth computing from invented floats."""
-    if operator.written or largest > 1 << 20:
+    if not results or operator.written or largest > 1 << 20:
         return False
     converts = operator.is_pointwise or operator.copies
     return converts and not any(layout.dtype.is_floating_point for layout in results.layouts)

@@ -101,6 +101,7 @@ def _install_stand_ins(spare: dict[int, Connection]) -> None:
     _keep_large_blocks_untouched()
     torch.set_num_threads(1)
     torch.set_num_threads = nothing
+    torch.backends.mha.set_fastpath_enabled(False)  # Its nested tensors have no shapes to follow.
     devices.install_storages()
     compilers.install()
     if rank.plan.has_gpus:

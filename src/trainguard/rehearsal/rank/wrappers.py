@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -158,6 +159,15 @@ def _relax_checkpoint_planner(module: Any) -> None:
         return True if original.__annotations__.get("return") in (bool, "bool") else []
 
 
+def _skip_missing_shards(module: Any) -> None:
+    @wrap(module.FileSystemReader, "read_data")
+    def _(original: Any, self: Any, plan: Any, planner: Any) -> Any:
+        if rank.report.departures.files_missing:  # Only the live ranks have written theirs.
+            items = [item for item in plan.items if item.storage_index in self.storage_data]
+            plan = dataclasses.replace(plan, items=items)
+        return original(self, plan, planner)
+
+
 def _data_parallel_forward(original: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
     if len(self.device_ids) > 1:
         raise Unsupported("The rehearsal cannot run torch.nn.DataParallel on several GPUs.")
@@ -170,6 +180,7 @@ def install() -> None:
     after_import("torch.distributed.fsdp._flat_param", _observe_flat_parameters)
     after_import("torch.distributed.fsdp._fully_shard._fsdp_param_group", _observe_fsdp2)
     after_import("torch.distributed.checkpoint.default_planner", _relax_checkpoint_planner)
+    after_import("torch.distributed.checkpoint.filesystem", _skip_missing_shards)
     if rank.plan.has_gpus:
         wrap(torch.nn.DataParallel, "forward")(_data_parallel_forward)
         torch.nn.parallel.scatter_gather.Scatter.apply = _scatter_to_one_gpu

@@ -62,7 +62,7 @@ def find_drift(first: Report, second: Report, can_run_longer: bool) -> Fault | N
     if all(_start_equal(*pair) for pair in drifted):
         if looks_parallel or first.saves:
             return fault(drifted, cause, looks_parallel and not may_average)
-    elif looks_parallel:
+    elif looks_parallel and any(mine.name for mine, _ in drifted):
         return fault(drifted, cause, bool(first.saves) and not beside_wrapped and not may_average)
     return None
 
