@@ -70,7 +70,7 @@ def megatron_job(seed):
         f" --vocab-size {pick([7999, 31999, 128255])} --micro-batch-size {micro}"
         f" --global-batch-size {micro * replicas * 4} --tensor-model-parallel-size {tensor}"
         f" --pipeline-model-parallel-size {stages} --train-iters 3 --lr 1e-4 --bf16 --mock-data"
-        " --tokenizer-type NullTokenizer --eval-iters 0 --eval-interval 1000 --disable-bias-linear"
+        " --tokenizer-type NullTokenizer --eval-iters 1 --eval-interval 1000 --disable-bias-linear"
         " --position-embedding-type rope --untie-embeddings-and-output-weights"
         " --no-create-attention-mask-in-dataloader --attention-dropout 0"
     )

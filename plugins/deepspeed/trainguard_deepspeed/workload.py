@@ -19,7 +19,6 @@ _DEFAULTS = {
     "reduce_bucket_size": 5 * 10**8,
     "stage3_prefetch_bucket_size": 5 * 10**7,
     "stage3_max_live_parameters": 10**9,
-    "stage3_max_reuse_distance": 10**9,
     "sub_group_size": 10**9,
 }
 
@@ -140,18 +139,37 @@ class _Zero:
 
     def _stage_1_or_2(self, state: State, workload: Workload, stage: int) -> State:
         bucket = self._size("reduce_bucket_size", workload) * self._element
-        return state._replace(backward_bytes=bucket * (1 + _overlaps(self._section, stage)))
+        # The step flattens the gradients, copies them to fp32, and frees them before the update.
+        gradient, copy = state.gradients.bytes, state.scratch.bytes - self._optimizer.scratch_bytes
+        scratch = max(state.scratch.bytes, gradient * (2 if stage == 2 else 1) + copy)
+        return state._replace(
+            backward_bytes=bucket * (1 + _overlaps(self._section, stage)),
+            new_gradients="moved",
+            reduce_copy_bytes=bucket,
+            # Each micro-batch reduces into a new buffer, which is then added to the first one.
+            accumulation_copies=stage,
+            scratch=state.scratch._replace(bytes=scratch),
+            step_frees_gradients=True,
+            norm_bytes=8,
+        )
 
     def _stage_3(self, state: State, workload: Workload, shards: int) -> State:
         """Stage 3 steps one sub-group at a time. ZeRO++ keeps a second partition on fewer ranks."""
         secondary = _count(self._section, ZERO + "zero_hpz_partition_size") or 1
         if secondary > 1:
             state = state._replace(buckets=Share(self._element, secondary), validated="")
+        bucket = self._size("reduce_bucket_size", workload) * self._element
+        # Every module fetches one more bucket ahead, so the limit is soon reached.
+        live = self._size("stage3_max_live_parameters", workload) * self._element
+        live *= self._size("stage3_prefetch_bucket_size", workload) > 0
         return state._replace(
             gradients_stay=True,
+            new_gradients="moved",
+            reduce_copy_bytes=bucket,
+            norm_bytes=8,
             scratch_parameters=self._size("sub_group_size", workload) or 1,
-            bucket_bytes=self._size("reduce_bucket_size", workload) * self._element,
-            gathering=Gathering(shards),
+            bucket_bytes=bucket,
+            gathering=Gathering(shards, live_bytes=live),
         )
 
     def _offloaded(self, state: State, sharding: Sharding) -> State:

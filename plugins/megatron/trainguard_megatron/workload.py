@@ -215,6 +215,7 @@ class _Precision:
         fraction = args.value_if_set("optimizer_offload_fraction")
         self._offloaded_share = 1 if fraction is None else min(1, max(0, fraction))
         self._stores_fp8 = bool(args.value_if_set("fp8_param_gather"))
+        self._fuses_gradients = bool(args.value_if_set("gradient_accumulation_fusion"))
         self._builds_mask = bool(args.value_if_set("create_attention_mask_in_dataloader"))
 
     def build_state(self, workload: Workload) -> State:
@@ -235,6 +236,7 @@ class _Precision:
             frozen=Share(element, shards[2]),
             compute_bytes=element,
             gradients_stay=True,
+            new_gradients="kept" if stage == 3 else "fused" if self._fuses_gradients else "moved",
             scratch=Share(self._scratch * (1 - offloaded), shards[0]),
             bucket_bytes=_WORKSPACE_BYTES + mask // parallel.context,
             gathering=Gathering(sharding.ranks) if stage == 3 else None,

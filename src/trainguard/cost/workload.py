@@ -44,8 +44,8 @@ class Gathering(NamedTuple):
     prefetches: bool = True
     # Whether the gradients of a unit are concatenated into one flat tensor, as in FSDP1.
     flat: bool = False
-    # The weights of the last layers that stay gathered, because the backward pass needs them soon.
-    reused_bytes: float = 0
+    # ZeRO-3 gathers a module at a time, and fetches ahead until so many bytes are gathered.
+    live_bytes: float = 0
 
 
 class State(NamedTuple):
@@ -75,6 +75,17 @@ class State(NamedTuple):
     least_share: float = 1.0
     # Buffers that exist only during the backward pass.
     backward_bytes: int = 0
+    # What becomes of a gradient that the backward pass makes. "kept": it stays until its unit is
+    # reduced. "moved": it goes into a buffer at once. "fused": it is written straight into one.
+    new_gradients: str = "kept"
+    # The bytes of the temporary copy with which a full bucket of gradients is reduced.
+    reduce_copy_bytes: int = 0
+    # The copies of `gradients` that exist from the second micro-batch of a step on.
+    accumulation_copies: int = 1
+    # Whether the optimizer step frees the gradients once it has its own copy in `scratch`.
+    step_frees_gradients: bool = False
+    # The bytes of an element in the copy from which the norm of each gradient is computed.
+    norm_bytes: int = 0
     # Copies of the weights of linear layers, such as those in FP8.
     weight_copies: Share = Share()
     # What is offloaded to host memory, for a parameter that trains and for a frozen one.

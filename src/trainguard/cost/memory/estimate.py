@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from trainguard.cost.memory.bucketed_step import BucketedStep
 from trainguard.cost.memory.layers import Layers
 from trainguard.cost.memory.step import Step
 from trainguard.cost.model import Model
@@ -39,12 +40,13 @@ def estimate_memory(workload: Workload, stage: int | None = None) -> Memory:
         raise ValueError("the workload has no model or no state")
     layers = Layers(model, state, workload)
     last = layers.parallel.pipeline - 1
+    kind = Step if state.new_gradients == "kept" else BucketedStep
     steps, seen = {}, set()
     for each in range(last + 1) if stage is None else [stage]:
         runs = layers.runs(each)
         # A stage in the middle holds less than an earlier one with the same layers.
         if each == last or runs not in seen:
-            steps[each] = Step(layers, each, runs)
+            steps[each] = kind(layers, each, runs)
         seen.add(runs)
     peaks = {each: step.peak() for each, step in steps.items()}
     stage = max(peaks, key=lambda each: peaks[each].bytes)

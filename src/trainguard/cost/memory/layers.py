@@ -22,6 +22,8 @@ class LayerSizes(NamedTuple):
     # For each block in the order of the backward pass: the activations of the layer while the
     # block runs, the gradients made before it, and its own gradients.
     backward: list[tuple[float, float, float]]
+    # The bytes of its largest parameter in the type of the forward pass.
+    largest: float
 
 
 class Run(NamedTuple):
@@ -67,8 +69,9 @@ class Layers:
                 own = self.parameters.whole_gradients(block.tensors) if block.tensors else 0
                 backward.append((left + block.peak * self.tokens, made, own))
                 made += own
-            holding = self.parameters.hold(self.model.layer(sparse))
-            self._sizes[sparse] = LayerSizes(holding, saved, backward)
+            tensors = self.model.layer(sparse)
+            holding, largest = self.parameters.hold(tensors), self.parameters.largest(tensors)
+            self._sizes[sparse] = LayerSizes(holding, saved, backward, largest)
         return self._sizes[sparse]
 
     def runs(self, stage: int) -> tuple[Run, ...]:

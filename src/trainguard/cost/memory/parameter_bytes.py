@@ -58,6 +58,10 @@ class ParameterBytes:
             elements += (math.ceil(share) if self._by_rows else share) * columns / self._cuts[cut]
         return elements
 
+    def largest(self, tensors: list[Tensor]) -> float:
+        sizes = (rows * columns / self._cuts[cut] for _, rows, columns, cut in tensors)
+        return max(sizes, default=0) * self._state.compute_bytes
+
     def whole_gradients(self, tensors: list[Tensor]) -> float:
         trained = adapters(tensors, self._lora) if self._lora else tensors
         return self._elements(trained, 1) * (4 if self._state.casts else self._state.compute_bytes)

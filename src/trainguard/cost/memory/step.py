@@ -12,7 +12,7 @@ from trainguard.cost.model import Tensor
 from trainguard.cost.workload import Gathering
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     """One layer, or the middle of a run of layers, and what its forward pass saves."""
 
     unit: Unit
@@ -53,11 +53,11 @@ class Step:
         self._live = LiveTensors(self.total.weights, self.total.optimizer)
         self._schedule = Schedule(self._live, state.gathering)
 
-    def _part(self, run: Run) -> _Part:
+    def _part(self, run: Run) -> Part:
         sizes = self._layers.sizes(run.sparse)
         holding = sizes.holding.times(run.layers) if run.layers > 1 else sizes.holding
         saved = self._stream if run.recomputed else sizes.saved
-        return _Part(Unit(holding), run, sizes, saved * run.layers)
+        return Part(Unit(holding), run, sizes, saved * run.layers)
 
     def _other_tensors(self) -> list[Tensor]:
         """Return the parameters whose temporary buffers are not followed."""
@@ -72,7 +72,7 @@ class Step:
 
     def peak(self) -> Peak:
         live, total, state = self._live, self.total, self._state
-        buckets = total.buckets + state.bucket_bytes
+        buckets = total.buckets + state.bucket_bytes + self._placeholder_bytes()
         live.add(buffers=buckets)
         accumulation = self._workload.accumulation or 1
         defers = self._gathering.defers_reduction
@@ -90,9 +90,29 @@ class Step:
             live.activations = 0
         live.moment = "optimizer step"
         live.gradients, live.buffers = total.gradients, buckets
+        live.briefly(buffers=self._norm_bytes())
+        live.gradients *= not state.step_frees_gradients
         most = state.scratch_parameters * (state.scratch.bytes or 1)
         live.briefly(optimizer=min(total.scratch, most))
         return live.peak()
+
+    def _placeholder_bytes(self) -> float:
+        """With fused gradients, autograd gets a placeholder. One is kept for each shape."""
+        if self._state.new_gradients != "fused":
+            return 0
+        dense = [part.sizes.holding for part in self._parts if not part.run.sparse][:1]
+        return sum(each.whole_gradients for each in dense + [self._tail.holding] * self._last)
+
+    def _norm_bytes(self) -> float:
+        """The norm is computed on a wider copy of each gradient, or of the rank's part of it."""
+        state = self._state
+        if self._workload.lora or not (state.norm_bytes and self.total.optimizer):
+            return 0
+        ends = (self._tail.holding.whole_gradients, self._embedding.holding.whole_gradients)
+        largest = max(*ends, *(part.sizes.largest for part in self._parts)) / state.compute_bytes
+        if state.gathering:
+            return state.norm_bytes * largest / state.gathering.ranks
+        return state.norm_bytes * min(largest, self.total.optimizer / state.optimizer.bytes)
 
     def _others_in_flight(self) -> float:
         """Return the micro-batches, besides one, whose activations a stage holds under 1F1B."""
@@ -101,12 +121,16 @@ class Step:
         ahead = later if chunks == 1 else (2 * later + (chunks - 1) * depth + 1) / chunks - 1
         return min(ahead, (self._workload.accumulation or depth) - 1)
 
-    def _forward(self) -> None:
-        live, schedule, gathering = self._live, self._schedule, self._gathering
+    def _saved_by_others(self) -> float:
+        """Return the activations of other micro-batches, and the tables of rotary embeddings."""
         saved = sum(part.saved for part in self._parts)
         positions = (self._workload.seq_len or 0) / self._parallel.context
         rotary = 2 * positions * self._model.head_dim * self._state.compute_bytes
-        live.add(activations=saved * self._others_in_flight() + rotary)
+        return saved * self._others_in_flight() + rotary
+
+    def _forward(self) -> None:
+        live, schedule, gathering = self._live, self._schedule, self._gathering
+        live.add(activations=self._saved_by_others())
         for unit in (self._body, self._tail if gathering.ends_stay else None, self._embedding):
             if unit and (self._state.gathering or unit is self._tail):
                 schedule.gather(unit, forward=True)
@@ -124,10 +148,13 @@ class Step:
                 schedule.release(part.unit)
         if self._last:
             schedule.gather(self._tail, forward=True)
-            tail = self._blocks.norm().saved + self._blocks.head_input()
-            live.add(activations=self._tokens * tail + self._prediction_saved())
-            live.briefly(logits=self._tokens * self._blocks.logits()[0])
+            self._forward_tail()
         schedule.drop_gather_buffer()
+
+    def _forward_tail(self) -> None:
+        saved = self._blocks.norm().saved + self._blocks.head_input()
+        self._live.add(activations=self._tokens * saved + self._prediction_saved())
+        self._live.briefly(logits=self._tokens * self._blocks.logits()[0])
 
     def _prediction_saved(self) -> float:
         """Each layer of multi-token prediction saves a layer's activations, and a softmax."""
@@ -139,7 +166,6 @@ class Step:
 
     def _backward(self) -> None:
         live, schedule = self._live, self._schedule
-        live.add(buffers=self._state.backward_bytes)
         units = [self._embedding if self._state.gathering else None]
         units += [part.unit for part in self._parts if part.run.layers == 1]
         if not self._gathering.prefetches:
@@ -161,7 +187,6 @@ class Step:
             schedule.release(self._body)
             schedule.reduce(self._body)
         schedule.finish()
-        live.buffers -= self._state.backward_bytes
 
     def _backward_tail(self, following: Unit | None) -> None:
         live, schedule, tokens, tail = self._live, self._schedule, self._tokens, self._tail
@@ -191,7 +216,7 @@ class Step:
         if self._gathering.by_rows:
             schedule.finish()  # the norm's own reduction takes the buffer's place
 
-    def _backward_layer(self, part: _Part, following: Unit | None) -> None:
+    def _backward_layer(self, part: Part, following: Unit | None) -> None:
         live, schedule, unit = self._live, self._schedule, part.unit
         schedule.gather(unit, forward=False)
         if not self._body:
@@ -211,7 +236,7 @@ class Step:
             schedule.release(unit)
             schedule.reduce(unit)
 
-    def _backward_run(self, part: _Part) -> None:
+    def _backward_run(self, part: Part) -> None:
         self._live.activations -= part.saved
         if not part.unit.accumulated:
             self._live.buffers += part.sizes.holding.whole_gradients * part.run.layers
