@@ -197,13 +197,14 @@ class TestTheOutcome:
     def test_an_unknown_value_ends_as_incomplete_and_says_what_to_do(self, command):
         status, text = command(f"{TORCHRUN} --lr $RATE", options=[])
         assert status == 3 and "export RATE" in text
+        assert "export RATE" in command(f"{TORCHRUN} --lr $RATE")[1]["not_checked"][-1]["reason"]
 
     def test_each_different_launch_is_rehearsed(self, command):
         script = f"{TORCHRUN} --lr 1\n{TORCHRUN} --lr 1\n{TORCHRUN} --lr 2\n"
         status, report = command(script, PASSED, Result(steps=1))
         assert (status, report["steps"], len(report["rehearsals"])) == (3, 4, 2)
 
-    @pytest.mark.parametrize("options", [[], ["--format", "json"]])
+    @pytest.mark.parametrize("options", [[], ["--format", "json"], ["--format", "github"]])
     @pytest.mark.parametrize("before", ["", "./download.sh\n"])
     def test_no_secret_is_printed(self, command, project, options, before):
         (project / "train.py").write_text("API_KEY = 'from-program-1'\n")

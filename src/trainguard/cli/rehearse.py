@@ -75,6 +75,10 @@ def run(options: argparse.Namespace) -> int:
         for problem in report.checked.problems + report.checked.unusable:
             complain(formats.printable(problem))
         print(json.dumps(report.as_json(), indent=2))
+    elif options.format == "github":
+        # The program's own text stands only in annotations, where it cannot be taken as a command.
+        check.write_report(report.checked._replace(not_checked=report.not_checked), options)
+        print(_verdict(report))
     else:
         check.write_report(report.checked, options)
         if not report.checked.unusable:

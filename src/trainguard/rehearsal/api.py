@@ -8,7 +8,7 @@ import os
 import re
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,7 +44,7 @@ def rehearse(
     nodes: int | None = None,
     gpus_per_node: int | None = None,
     gpu: str | None = None,
-    assume: checking.Assumed | None = None,
+    assume: Mapping[str, str] | Iterable[str] | None = None,
     env: Mapping[str, str] | None = None,
     steps: int | None = None,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
@@ -88,6 +88,10 @@ def rehearse(
         if checked.launches:
             reasons = ["a config alone names no program; give the script that launches it"]
         raise InputError(f"{file or 'the command'}: {'; '.join(reasons)}")
+    if all(each.is_complete for each in rehearser.rehearsals):
+        # The peak has been measured, so it does not matter that `check` could not estimate it.
+        others = [each for each in checked.not_checked if each.rule != "gpu-memory"]
+        checked = checked._replace(not_checked=others)
     return RehearsalReport(checked, [_redacted(r, checked.secrets) for r in rehearser.rehearsals])
 
 

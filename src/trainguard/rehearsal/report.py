@@ -8,6 +8,7 @@ from typing import Any, Literal
 from trainguard.checking.report import Report
 from trainguard.model.findings import Finding, NotChecked
 from trainguard.model.launch import Launch
+from trainguard.model.settings import Origin
 from trainguard.rehearsal.confinement.plan import Mode
 from trainguard.rehearsal.job import Job
 from trainguard.rehearsal.result import PHASES, Result
@@ -60,7 +61,13 @@ class RehearsalReport:
 
     @property
     def not_checked(self) -> list[NotChecked]:
-        return self.checked.not_checked
+        """This includes the place and the reason of each rehearsal that stopped early."""
+        stops = (each.result.incomplete for each in self.rehearsals)
+        return self.checked.not_checked + [
+            NotChecked("", stop.reason, None, Origin(stop.place.file, stop.place.line))
+            for stop in stops
+            if stop
+        ]
 
     @property
     def launches(self) -> list[Launch]:
@@ -95,7 +102,7 @@ class RehearsalReport:
 
     def as_json(self) -> dict[str, Any]:
         return {
-            **self.checked.as_json(),
+            **self.checked._replace(not_checked=self.not_checked).as_json(),
             "outcome": self.outcome,
             "steps": self.steps,
             "phases": self.phases,

@@ -5,7 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from trainguard.rehearsal.stand_ins import declare_replicas, enter_phase, optimizer_step, wrap
+from trainguard.rehearsal.stand_ins import (
+    declare_replicas,
+    enter_phase,
+    note_not_checked,
+    optimizer_step,
+    wrap,
+)
 from trainguard_deepspeed.stand_ins import checkpoints
 
 
@@ -22,6 +28,7 @@ def patch_engine(module: Any) -> None:
 
     @wrap(engine_class, "_take_model_step")
     def _(original: Any, *arguments: Any, **options: Any) -> Any:
+        note_not_checked("never-updated", "the rehearsal does not follow DeepSpeed's optimizers")
         with optimizer_step():
             return original(*arguments, **options)
 

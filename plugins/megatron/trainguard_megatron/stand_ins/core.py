@@ -11,6 +11,7 @@ from trainguard.rehearsal.stand_ins import (
     Unsupported,
     all_ranks_live,
     always,
+    note_not_checked,
     nothing,
     optimizer_step,
     wrap,
@@ -78,5 +79,7 @@ def patch_optimizers(module: Any) -> None:
 
 
 def _as_one_step(step: Any, *arguments: Any, **options: Any) -> Any:
+    for kind in ("never-updated", "replicas-drift", "same-samples"):
+        note_not_checked(kind, "the rehearsal does not follow Megatron's replicas and optimizers")
     with optimizer_step():
         return step(*arguments, **options)

@@ -15,7 +15,7 @@ import tempfile
 from typing import NamedTuple
 
 from .linux import is_within
-from .requests import failure
+from .paused_calls import failure
 
 _MOST_LINKS = 40
 

@@ -24,8 +24,8 @@ from .linux import (
     is_within,
     syscall,
 )
+from .paused_calls import Handler, Request, c_int, failure
 from .processes import Descendants, status
-from .requests import Handler, Request, c_int, failure
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
 _STATX_BYTES, _STATFS_BYTES, _TIMES_BYTES = 256, 120, 32

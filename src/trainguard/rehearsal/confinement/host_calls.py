@@ -11,8 +11,8 @@ import struct
 from pathlib import Path
 
 from .linux import is_within
+from .paused_calls import Handler, Request, c_int, failure
 from .processes import Descendants, is_descendant
-from .requests import Handler, Request, c_int, failure
 
 _LONGEST_ADDRESS = 128
 _TCP_LISTEN = "0A"

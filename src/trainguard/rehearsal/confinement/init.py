@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from . import landlock, linux, namespaces, requests, seccomp
+from . import landlock, linux, namespaces, paused_calls, seccomp
 from .file_calls import FileCalls
 from .host_calls import HostCalls
 from .plan import Cause, Ending, Mode, Plan
@@ -53,7 +53,7 @@ def main(plan: Plan, mode: Mode, privileged: bool, reports: int) -> None:
         with _or_report(reports, "unavailable"):
             # Yama can forbid this, and then no call could be answered.
             os.close(os.open(f"/proc/{command}/mem", os.O_RDWR))
-        threading.Thread(target=requests.serve, args=(listener, handlers), daemon=True).start()
+        threading.Thread(target=paused_calls.serve, args=(listener, handlers), daemon=True).start()
 
     pid, status = os.wait()
     while pid != command:
@@ -62,7 +62,9 @@ def main(plan: Plan, mode: Mode, privileged: bool, reports: int) -> None:
     _stop()
 
 
-def _confine(plan: Plan, mode: Mode, privileged: bool) -> tuple[dict[str, requests.Handler], bool]:
+def _confine(
+    plan: Plan, mode: Mode, privileged: bool
+) -> tuple[dict[str, paused_calls.Handler], bool]:
     """Return the calls to answer, and whether the host's sockets are within reach."""
     if mode == "unconfined":
         return {}, True
@@ -82,7 +84,7 @@ def _confine(plan: Plan, mode: Mode, privileged: bool) -> tuple[dict[str, reques
 def _become_command(
     plan: Plan,
     mode: Mode,
-    handlers: dict[str, requests.Handler],
+    handlers: dict[str, paused_calls.Handler],
     shares_host: bool,
     parent: socket.socket,
     reports: int,

@@ -27,7 +27,10 @@ class _Skipped(torch.autograd.Function):  # type: ignore[misc]
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         sources = [gradient, *context.saved_tensors]
         wanted = zip(context.layouts, context.needs_input_grad[2:], strict=True)
-        return None, None, *(result(*layout, sources) if need else None for layout, need in wanted)
+        gradients = (
+            result(shape, dtype, sources) if need else None for (shape, dtype), need in wanted
+        )
+        return None, None, *gradients
 
 
 def result(shape: Sequence[int], dtype: torch.dtype, inputs: Sequence[Tensor]) -> Tensor:

@@ -60,7 +60,7 @@ class Request:
         """Move an open file to the caller, and return its number there."""
         try:
             message = struct.pack("=Q4I", self.id, 0, descriptor, 0, flags & os.O_CLOEXEC)
-            return fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, bytearray(message))
+            return int(fcntl.ioctl(self.listener, _ADD_DESCRIPTOR, bytearray(message)))
         finally:
             os.close(descriptor)
 
