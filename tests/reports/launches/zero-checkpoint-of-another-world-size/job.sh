@@ -1,0 +1,2 @@
+#!/bin/bash
+deepspeed --num_gpus 3 train.py
