@@ -1,6 +1,8 @@
-- {name: peer-to-peer-on-rtx-4090, source: 'https://github.com/rickyang1114/DDP-practice/issues/1',
-  symptom: hang, kind: hardware or network, cause: Peer-to-peer transfers between the RTX 4090s do
-    not work. NCCL_P2P_LEVEL=NVL avoids them.}
+- name: peer-to-peer-on-rtx-4090
+  source: https://github.com/rickyang1114/DDP-practice/issues/1
+  symptom: hang
+  kind: hardware or network
+  cause: Peer-to-peer transfers between the RTX 4090s do not work. NCCL_P2P_LEVEL=NVL avoids them.
 
 - name: logged-loss-not-reduced
   source: https://github.com/karpathy/llm.c/pull/551
@@ -24,17 +26,24 @@
   fix:
   - {file: train.py, old: len(loader.dataset), new: len(loader.sampler)}
 
-- {name: checkpoint-folder-renamed-by-every-rank, source: 'https://github.com/huggingface/transformers/issues/27987',
-  symptom: bad checkpoint, kind: upstream bug, cause: 'transformers 4.36.0 saves to a temporary folder,
-    and the ranks race to rename it.'}
+- name: checkpoint-folder-renamed-by-every-rank
+  source: https://github.com/huggingface/transformers/issues/27987
+  symptom: bad checkpoint
+  kind: upstream bug
+  cause: transformers 4.36.0 saves to a temporary folder, and the ranks race to rename it.
 
-- {name: rng-states-of-more-gpus, source: 'https://github.com/huggingface/transformers/issues/14554',
-  symptom: failed resume, kind: upstream bug, cause: 'The Trainer restores one random state for each
-    GPU of the earlier run, and fails with fewer GPUs.'}
+- name: rng-states-of-more-gpus
+  source: https://github.com/huggingface/transformers/issues/14554
+  symptom: failed resume
+  kind: upstream bug
+  cause: The Trainer restores one random state for each GPU of the earlier run, and fails with fewer
+    GPUs.
 
-- {name: trainer-gathers-on-one-rank, source: 'https://github.com/huggingface/transformers/pull/7365',
-  symptom: hang, kind: upstream bug, cause: 'The Trainer calls store_flos, which communicates, in
-    the main process only.'}
+- name: trainer-gathers-on-one-rank
+  source: https://github.com/huggingface/transformers/pull/7365
+  symptom: hang
+  kind: upstream bug
+  cause: The Trainer calls store_flos, which communicates, in the main process only.
 
 - name: node-rank-left-in-the-environment
   source: https://github.com/CompVis/taming-transformers/issues/12
@@ -48,9 +57,11 @@
   fix:
   - {file: job.sh, old: export NODE_RANK=1, new: unset NODE_RANK}
 
-- {name: io-virtualization-blocks-peers, source: 'https://github.com/huggingface/accelerate/issues/314',
-  symptom: NCCL timeout, kind: hardware or network, cause: IO virtualization breaks peer-to-peer transfers.
-    NCCL_P2P_DISABLE=1 avoids them.}
+- name: io-virtualization-blocks-peers
+  source: https://github.com/huggingface/accelerate/issues/314
+  symptom: NCCL timeout
+  kind: hardware or network
+  cause: IO virtualization breaks peer-to-peer transfers. NCCL_P2P_DISABLE=1 avoids them.
 
 - name: preprocessing-outlasts-the-timeout
   source: https://github.com/huggingface/diffusers/issues/9936
@@ -101,21 +112,24 @@
   - {file: train.py, old: 'torch.cat(files[accelerator.process_index :: accelerator.num_processes])',
     new: 'torch.cat(files)[accelerator.process_index :: accelerator.num_processes]'}
 
-- {name: pipeline-sends-in-the-wrong-group, source: 'https://github.com/NVIDIA/Megatron-LM/issues/873',
-  symptom: hang, kind: upstream bug, cause: Megatron's batched sends use the wrong process group with
-    more than two pipeline stages.}
+- name: pipeline-sends-in-the-wrong-group
+  source: https://github.com/NVIDIA/Megatron-LM/issues/873
+  symptom: hang
+  kind: upstream bug
+  cause: Megatron's batched sends use the wrong process group with more than two pipeline stages.
 
 - name: main-process-port-zero
   source: https://github.com/RLHFlow/Online-RLHF/issues/11
   symptom: hang
   kind: launch or config
   cause: The Accelerate config has main_process_port 0, so the processes never meet.
-  args: [--gpu, NVIDIA A100-SXM4-80GB, --gpus-per-node, '2']
+  args: [--gpu, NVIDIA A100-SXM4-80GB, --gpus-per-node, '2', --assume, accelerate==1.1.1]
   names: port
   fix:
-  - {file: zero2.yaml, old: 'main_process_port: 0
-
-      ', new: ''}
+  - file: zero2.yaml
+    old: "main_process_port: 0\n"
+    new: ''
+  cannot_run: It needs an older Accelerate. The installed one picks a free port.
 
 - name: model-called-twice-in-one-step
   source: https://github.com/deepspeedai/DeepSpeed/issues/4829
@@ -127,9 +141,9 @@
   names: gpu-memory
   invented: The GPUs, the batch and the ZeRO stage.
   fix:
-  - {file: train.py, old: '        hidden = self.gptj.transformer(inputs_embeds=hidden, use_cache=False).last_hidden_state
-
-      ', new: ''}
+  - file: train.py
+    old: "        hidden = self.gptj.transformer(inputs_embeds=hidden, use_cache=False).last_hidden_state\n"
+    new: ''
 
 - name: zero3-moves-the-whole-model-first
   source: https://github.com/deepspeedai/DeepSpeed/issues/4629
@@ -167,16 +181,23 @@
   fix:
   - {file: train.py, old: zero-checkpoint-of-node-0, new: zero-checkpoint}
 
-- {name: trainer-passes-no-checkpoint-tag, source: 'https://github.com/huggingface/transformers/issues/22170',
-  symptom: failed resume, kind: upstream bug, cause: The Trainer neither wrote DeepSpeed's latest
-    file nor let the user give a tag.}
+- name: trainer-passes-no-checkpoint-tag
+  source: https://github.com/huggingface/transformers/issues/22170
+  symptom: failed resume
+  kind: upstream bug
+  cause: The Trainer neither wrote DeepSpeed's latest file nor let the user give a tag.
 
-- {name: lora-layers-on-another-gpu, source: 'https://github.com/huggingface/peft/pull/145', symptom: crash,
-  kind: upstream bug, cause: PEFT's LoRA layers did not work with a model that is spread over GPUs.}
+- name: lora-layers-on-another-gpu
+  source: https://github.com/huggingface/peft/pull/145
+  symptom: crash
+  kind: upstream bug
+  cause: PEFT's LoRA layers did not work with a model that is spread over GPUs.
 
-- {name: adalora-adds-losses-across-gpus, source: 'https://github.com/zjunlp/EasyEdit/issues/149',
-  symptom: crash, kind: upstream bug, cause: PEFT's AdaLoRA adds regularisation terms that are on
-    different GPUs.}
+- name: adalora-adds-losses-across-gpus
+  source: https://github.com/zjunlp/EasyEdit/issues/149
+  symptom: crash
+  kind: upstream bug
+  cause: PEFT's AdaLoRA adds regularisation terms that are on different GPUs.
 
 - name: adapter-config-read-through-ddp
   source: https://github.com/huggingface/diffusers/pull/6206
@@ -194,13 +215,13 @@
   kind: the user's Python
   cause: The program replaces state_dict with PEFT's filter. PEFT filters again when it saves, and
     writes an empty adapter.
-  args: [--gpu, NVIDIA A100-SXM4-80GB, --gpus-per-node, '2']
-  packages: [trl]
+  args: [--gpu, NVIDIA A100-SXM4-80GB, --gpus-per-node, '2', --assume, peft==0.3.0]
   names: empty|partial-checkpoint
   fix:
-  - {file: train.py, old: 'model.state_dict = lambda *_, **__: get_peft_model_state_dict(model, whole())
-
-      ', new: ''}
+  - file: train.py
+    old: "model.state_dict = lambda *_, **__: get_peft_model_state_dict(model, whole())\n"
+    new: ''
+  cannot_run: It needs PEFT as of 2023. PEFT 0.22.0 saves the adapter correctly.
 
 - name: two-gpus-without-zero3
   source: https://github.com/hiyouga/LlamaFactory/issues/3025
@@ -229,17 +250,22 @@
   names: memory
   invented: The length of 8192 tokens.
   fix:
-  - {file: sft.yaml, old: 'cutoff_len: 8192', new: 'cutoff_len: 2048
+  - file: sft.yaml
+    old: 'cutoff_len: 8192'
+    new: "cutoff_len: 2048\ndeepspeed: zero3.json"
 
-      deepspeed: zero3.json'}
+- name: overlap-comm-gives-zero-loss
+  source: https://github.com/haotian-liu/LLaVA/issues/1661
+  symptom: wrong loss
+  kind: upstream bug
+  cause: DeepSpeed's overlap_comm gives a loss of zero on several GPUs.
 
-- {name: overlap-comm-gives-zero-loss, source: 'https://github.com/haotian-liu/LLaVA/issues/1661',
-  symptom: wrong loss, kind: upstream bug, cause: DeepSpeed's overlap_comm gives a loss of zero on
-    several GPUs.}
-
-- {name: nccl-built-for-another-cuda, source: 'https://github.com/modelscope/ms-swift/issues/1519',
-  symptom: crash, kind: environment, cause: The installed NCCL does not match the installed CUDA.,
-  not_reproducible: 'The report names no versions, and the fault needs GPUs.'}
+- name: nccl-built-for-another-cuda
+  source: https://github.com/modelscope/ms-swift/issues/1519
+  symptom: crash
+  kind: environment
+  cause: The installed NCCL does not match the installed CUDA.
+  not_reproducible: The report names no versions, and the fault needs GPUs.
 
 - name: megatron-load-folder-has-no-checkpoint
   source: https://github.com/NVIDIA/Megatron-LM/issues/1317
@@ -268,15 +294,23 @@
   fix:
   - {file: job.sh, old: '--load ', new: '--no-position-embedding --load '}
 
-- {name: transformer-engine-breaks-fsdp-memory, source: 'https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1856',
-  symptom: out of memory, kind: upstream bug, cause: A bug in Transformer Engine made all Megatron
-    FSDP jobs run out of memory.}
+- name: transformer-engine-breaks-fsdp-memory
+  source: https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1856
+  symptom: out of memory
+  kind: upstream bug
+  cause: A bug in Transformer Engine made all Megatron FSDP jobs run out of memory.
 
-- {name: nccl-2-4-2-hangs, source: 'https://github.com/NVIDIA/nccl/issues/238', symptom: hang, kind: upstream
-    bug, cause: NCCL 2.4.2 hangs at random in its low-latency protocol.}
+- name: nccl-2-4-2-hangs
+  source: https://github.com/NVIDIA/nccl/issues/238
+  symptom: hang
+  kind: upstream bug
+  cause: NCCL 2.4.2 hangs at random in its low-latency protocol.
 
-- {name: connection-between-pods-times-out, source: 'https://github.com/NVIDIA/nccl/issues/706', symptom: hang,
-  kind: hardware or network, cause: A TCP connection between two pods times out.}
+- name: connection-between-pods-times-out
+  source: https://github.com/NVIDIA/nccl/issues/706
+  symptom: hang
+  kind: hardware or network
+  cause: A TCP connection between two pods times out.
 
 - name: ranks-have-uneven-batches
   source: https://github.com/microsoft/PyMarlin/issues/80
@@ -312,13 +346,19 @@
   - {file: job.sh, old: ' FI_EFA_USE_DEVICE_RDMA=1', new: ''}
   - {file: job.sh, old: ' -x FI_EFA_USE_DEVICE_RDMA', new: ''}
 
-- {name: torchvision-dropped-a-function, source: 'https://github.com/Intellindust-AI-Lab/DEIM/issues/6',
-  symptom: crash, kind: environment, cause: An augmentation that starts in the fourth epoch calls
-    a function that the installed torchvision no longer has., not_reproducible: 'It needs torchvision,
-    which the tests do not install.'}
+- name: torchvision-dropped-a-function
+  source: https://github.com/Intellindust-AI-Lab/DEIM/issues/6
+  symptom: crash
+  kind: environment
+  cause: An augmentation that starts in the fourth epoch calls a function that the installed torchvision
+    no longer has.
+  not_reproducible: It needs torchvision, which the tests do not install.
 
-- {name: gpu-needs-a-reboot, source: 'https://github.com/johannakarras/DreamPose/issues/40', symptom: out
-    of memory, kind: hardware or network, cause: A GPU was in a bad state until the machine was restarted.}
+- name: gpu-needs-a-reboot
+  source: https://github.com/johannakarras/DreamPose/issues/40
+  symptom: out of memory
+  kind: hardware or network
+  cause: A GPU was in a bad state until the machine was restarted.
 
 - name: vllm-captures-cuda-graphs
   source: https://github.com/zwhong714/PSFT/issues/13
@@ -366,13 +406,17 @@
   fix:
   - {file: train.py, old: if master_process and step, new: if step}
 
-- {name: save-state-races-for-its-folder, source: 'https://github.com/huggingface/accelerate/pull/1760',
-  symptom: bad checkpoint, kind: upstream bug, cause: 'In save_state, one process creates the folder
-    while another checks that it does not exist.'}
+- name: save-state-races-for-its-folder
+  source: https://github.com/huggingface/accelerate/pull/1760
+  symptom: bad checkpoint
+  kind: upstream bug
+  cause: In save_state, one process creates the folder while another checks that it does not exist.
 
-- {name: model-paused-before-the-save, source: 'https://github.com/THUDM/slime/issues/1886', symptom: bad
-    checkpoint, kind: upstream bug, cause: A change in slime frees the Megatron model's GPU memory
-    before the checkpoint is saved.}
+- name: model-paused-before-the-save
+  source: https://github.com/THUDM/slime/issues/1886
+  symptom: bad checkpoint
+  kind: upstream bug
+  cause: A change in slime frees the Megatron model's GPU memory before the checkpoint is saved.
 
 - name: best-accuracy-restored-on-another-gpu
   source: https://github.com/pytorch/examples/pull/515
@@ -385,10 +429,13 @@
   fix:
   - {file: train.py, old: '("checkpoint.pt")["best"]', new: '("checkpoint.pt")["best"].to(local_rank)'}
 
-- {name: cpu-adam-lacks-curand, source: 'https://github.com/LAION-AI/Open-Assistant/issues/2029',
-  symptom: crash, kind: environment, cause: 'DeepSpeed cannot build cpu_adam, because the image lacks
-    CUDA''s development libraries, such as cuRAND.', not_reproducible: It needs a GPU and an incomplete
-    CUDA toolkit.}
+- name: cpu-adam-lacks-curand
+  source: https://github.com/LAION-AI/Open-Assistant/issues/2029
+  symptom: crash
+  kind: environment
+  cause: DeepSpeed cannot build cpu_adam, because the image lacks CUDA's development libraries, such
+    as cuRAND.
+  not_reproducible: It needs a GPU and an incomplete CUDA toolkit.
 
 - name: trainer-subclass-reads-through-ddp
   source: https://github.com/stanford-crfm/mistral/pull/79
@@ -402,9 +449,11 @@
   fix:
   - {file: train.py, old: print(model.model, new: print(model.module.model}
 
-- {name: old-transformers-resumes-lora-strictly, source: 'https://github.com/haotian-liu/LLaVA/issues/1200',
-  symptom: failed resume, kind: upstream bug, cause: An old transformers expects other keys in a DeepSpeed
-    checkpoint of a LoRA model.}
+- name: old-transformers-resumes-lora-strictly
+  source: https://github.com/haotian-liu/LLaVA/issues/1200
+  symptom: failed resume
+  kind: upstream bug
+  cause: An old transformers expects other keys in a DeepSpeed checkpoint of a LoRA model.
 
 - name: batch-not-a-multiple-of-the-gpus
   source: https://github.com/maszhongming/MatchSum/issues/11
@@ -424,9 +473,9 @@
   args: [--gpu, H100, --gpus-per-node, '4']
   names: world_size == 8
   fix:
-  - {file: train.py, old: 'assert world_size == 8
-
-      ', new: ''}
+  - file: train.py
+    old: "assert world_size == 8\n"
+    new: ''
 
 - name: fsdp-finds-no-layers-to-wrap
   source: https://github.com/ByteDance-Seed/VeOmni/issues/159
