@@ -39,6 +39,7 @@ def test_a_variant_is_accepted_by_its_prefix(old, gpu):
     job = old("apply", gpu=gpu)
     assert job.results == [FLEX]
     assert [gpu[0] in line for line in job.said] == [True]
+    assert "[megatron-bridge-gpu-name]" in job.said[0]
     assert "Skipping" not in job.output
 
     assert old("validate", gpu=gpu, mode="off").results[0].startswith("ValueError")
@@ -112,6 +113,11 @@ def test_a_rightful_refusal_stands_and_names_the_gpu(old, gpu, backend):
     (refusal,) = old("validate", gpu=gpu, backend=backend).results
     assert refusal.startswith("ValueError")
     assert gpu[0] in refusal
+
+
+def test_a_rightful_refusal_is_reported_under_its_rule(old):
+    (said,) = old("validate", gpu=V100, mode="report").said
+    assert "[megatron-bridge-gpu-refused]" in said
 
 
 def test_deepep_on_gb200_is_refused_with_a_pointer_to_hybridep(either):
