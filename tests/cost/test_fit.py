@@ -144,17 +144,13 @@ def test_megatrons_attention_and_fp8():
     )
 
 
-def test_a_recipe_that_does_not_pack_may_have_short_samples():
-    (launch,) = read_launches(
-        args=torchrun(f"{SHARDED} --per_device_train_batch_size 12"), gpu="h100"
+@pytest.mark.parametrize(("packing", "severity"), [("true", "warning"), ("false", "note")])
+def test_a_recipe_that_does_not_pack_may_have_short_samples(packing, severity):
+    command = "swift sft --model 8b --dataset d --max_length 4096 --per_device_train_batch_size 12"
+    report = trainguard.check(
+        args=[*command.split(), "--packing", packing], gpu="h100", gpus_per_node=1
     )
-    from trainguard.api import Setting
-    from trainguard.builtin.rules.memory import gpu_memory
-    from trainguard_transformers.sections import MODEL_OPTIONS
-
-    assert [each.severity for each in gpu_memory.judge(launch)] == ["warning"]
-    launch[MODEL_OPTIONS]["fills_seq_len"] = Setting("packing", False)
-    assert [each.severity for each in gpu_memory.judge(launch)] == ["note"]
+    assert [each.severity for each in report.findings if each.rule == "gpu-memory"] == [severity]
 
 
 def test_another_layout_equals_the_launch_that_asks_for_it():
@@ -185,3 +181,43 @@ def test_skipping_the_middle_layers_does_not_change_the_peak(seed, folder, monke
     quick = estimate_memory(workload).tensor_bytes
     monkeypatch.setattr(layers, "_AT_EACH_END", 100)
     assert quick == pytest.approx(estimate_memory(workload).tensor_bytes, rel=1e-6)
+
+
+def test_no_verdict_if_the_launcher_may_choose_another_sharding(folder):
+    program = "train.py --model_name_or_path 70b --output_dir o --bf16 --max_length 512"
+    script = f"accelerate launch --config_file $(pick) --num_processes 8 --num_machines 1 {program}"
+    (folder / "job.sh").write_text(script)
+    report = trainguard.check("job.sh", gpu="h100", gpus_per_node=8)
+    assert not [each for each in report.findings if each.rule == "gpu-memory"]
+    recipe = (
+        "model_name_or_path: 70b\noutput_dir: o\ndataset_name: d\nmax_length: 512\npacking: true"
+    )
+    (folder / "sft.yaml").write_text(recipe)
+    record = run_json("estimate", "memory", "sft.yaml", "--gpu", "h100", "--gpus-per-node", 8)
+    assert record["fits"] is None and "without its launcher" in " ".join(record["not_checked"])
+
+
+def test_zero_2_copies_the_weights_while_it_starts_only_if_there_is_room(folder):
+    settings = {
+        "train_batch_size": 64,
+        "bf16": {"enabled": True},
+        "zero_optimization": {"stage": 2},
+    }
+    (folder / "ds.json").write_text(json.dumps(settings))
+    words = "estimate", "memory", "ds.json", "--model", "8b", "--nodes", 8, "--gpus-per-node", 8
+    large, small = (run_json(*words, "--seq-len", 64, "--gpu", gpu) for gpu in ("h100", "a10"))
+    assert (large["peak_at"], large["tensor_bytes"]) == ("setup", 4 * BILLIONS_8)
+    assert small["peak_at"] != "setup" and small["fits"]
+
+
+def test_the_fix_is_an_edit_that_fits():
+    program = torchrun(f"{SHARDED} --per_device_train_batch_size 12")
+    (finding,) = trainguard.check(args=program, gpu="h100").findings
+    assert "--per_device_train_batch_size" in finding.fix and "same global batch" in finding.fix
+
+
+def test_syncing_each_batch_keeps_no_whole_gradients():
+    program = f"{SHARDED} --gradient_accumulation_steps 4"
+    config = '{"gradient_accumulation_kwargs":{"sync_each_batch":true}}'
+    synced = memory(f"{program} --accelerator_config {config}")["tensor_bytes"]
+    assert memory(program)["tensor_bytes"] > synced + 10 * GIB

@@ -116,6 +116,7 @@ class _Zero:
         accumulated = _TYPE_BYTES.get(str(section.value("data_types.grad_accum_dtype")), element)
         weights = Share(element, shards if stage == 3 else 1)
         plain = parallel.tensor == 1 and optimizer.modelled and not workload.lora
+        validated = "rehearsal" if stage and not workload.kernels else "state"
         state = State(
             f"ZeRO-{stage} over {counted(parallel.data, 'GPU')}",
             weights,
@@ -127,7 +128,7 @@ class _Zero:
             scratch=Share(master + optimizer.scratch_bytes, shards),
             least_share=1 if self._is_certain else 0,
             optimizer_may_shrink=not optimizer.modelled,
-            validated="state" if plain and shards in (1, parallel.data) else "",
+            validated=validated if plain and shards in (1, parallel.data) else "",
             assumptions=tuple(self._assumptions),
             doubts=self._doubts,
         )
@@ -150,6 +151,8 @@ class _Zero:
             accumulation_copies=stage,
             scratch=state.scratch._replace(bytes=scratch),
             step_frees_gradients=True,
+            # The weights are copied into one flat buffer.
+            setup_copy=state.weights,
             norm_bytes=8,
         )
 

@@ -9,7 +9,7 @@ from trainguard.api import Launch, NotKnown, Unknown, derive
 from trainguard.cost import Gathering, Model, Parallel, Sharding, Share, State, Workload
 from trainguard_megatron import sizes
 from trainguard_megatron.args import Args
-from trainguard_megatron.sections import MEGATRON
+from trainguard_megatron.sections import MEGATRON, TOOL_SETTINGS
 from trainguard_megatron.shape import kernels_of, model_of, positive
 
 _TYPE_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1}
@@ -34,6 +34,9 @@ _WORKSPACE_BYTES = 3 * 32 * 2**20
 
 def describe(launch: Launch) -> Workload:
     args = Args(launch)
+    if TOOL_SETTINGS in launch:
+        tool = launch.tool or "the tool"
+        raise NotKnown(Unknown(f"{tool} builds the Megatron model itself, which is not modelled"))
     parallel = _parallel(args)
     micro, batch = positive(args.micro_batch_size, 1), args.global_batch_size
     accumulation = max(1, positive(batch, 1) // micro // parallel.data) if batch.known else None
@@ -245,5 +248,5 @@ class _Precision:
             weight_copies=Share(2 if workload.fp8 and not self._stores_fp8 else 0, shards[2]),
             host=Share((self._optimizer + 4) * offloaded, shards[0]),
             optimizer_may_shrink=not self._is_adam,
-            validated="state",
+            validated="rehearsal" if stage < 2 else "state",
         )

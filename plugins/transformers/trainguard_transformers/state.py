@@ -15,8 +15,8 @@ from trainguard.cost import (
     Workload,
     replicated,
 )
-from trainguard_accelerate.sections import FSDP
-from trainguard_transformers.sections import optimizer_name
+from trainguard_accelerate.sections import ACCELERATE, FSDP
+from trainguard_transformers.sections import RECIPE, TRAINER, optimizer_name
 from trainguard_transformers.training_program import HALF_TYPES, TrainingProgram
 
 # In a program or its arguments, these suggest that it shards the model by itself.
@@ -33,12 +33,46 @@ _STRATEGIES = {
 }
 
 
+def _fsdp_options(launch: Launch) -> Settings:
+    """For a recipe that is given alone, what it leaves out is taken to have its default."""
+    fsdp = launch.get(FSDP) or Settings()
+    if not (launch.is_lone_config and RECIPE in launch):
+        return fsdp
+    return Settings({k: each for k, each in fsdp.entries.items() if each.known or k == "version"})
+
+
+def _why_sharding_is_unknown(launch: Launch, program: TrainingProgram) -> str | None:
+    """Return why a launch that does not seem to shard the model may do so after all."""
+    trainer, launcher = launch.get(TRAINER) or Settings(), launch.get(ACCELERATE) or Settings()
+    switches = [trainer[key] for key in ("fsdp", "deepspeed") if key in trainer]
+    switches = [each for each in switches if each.given]
+    switches += [launcher[key] for key in ("use_fsdp", "use_deepspeed") if key in launcher]
+    if unknown := next((each.unknown for each in switches if each.unknown), None):
+        return f"the sharding is not known, because {unknown.reason}"
+    if launch.is_lone_config and RECIPE in launch and launch[RECIPE].tool == "TRL":
+        return "the recipe is given without its launcher, which chooses the sharding"
+    words = launch.program.words if launch.program and not launch.tool else ()
+    if source_of(launch).mentions(
+        _SHARDS_A_TRAINER if program.uses_trainer else _OWN_ENGINE
+    ) or any(re.search(_OWN_ENGINE, word.text) for word in words):
+        return "the program seems to shard the model by itself"
+    return None
+
+
+def _syncs_each_batch(launch: Launch) -> bool:
+    """Otherwise the Trainer accumulates under no_sync, which keeps the gradients whole."""
+    config = launch[TRAINER].setting("accelerator_config").raw if TRAINER in launch else None
+    if isinstance(config, str) and "{" not in config and launch.program:
+        config = launch.program.files.text_at_hand(config)
+    return bool(re.search(r"(?i)sync_each_batch\W+true", str(config)))
+
+
 class TorchLayout:
     """Reads the launch once, so that `build_state` is quick for any layout."""
 
     def __init__(self, launch: Launch, program: TrainingProgram) -> None:
         self._launch, self._program = launch, program
-        self._fsdp = fsdp = launch.get(FSDP) or Settings()
+        self._fsdp = fsdp = _fsdp_options(launch)
         self._is_fsdp1 = bool(fsdp.entries) and fsdp.value("version") != 2
         self._optimizer, self._optimizer_phrase = Optimizer.assumed(optimizer_name(launch))
         self._mixed = program.switch("bf16") or program.switch("fp16")
@@ -47,11 +81,8 @@ class TorchLayout:
         self._other_engine = program.uses_other_engine
         # Before 1.15, Accelerate recomputes a layer part by part.
         self._wraps_as_modelled = program.is_since("accelerate", "1.15")
-        words = launch.program.words if launch.program and not launch.tool else ()
-        self._may_shard_itself = not fsdp.entries and (
-            source_of(launch).mentions(_SHARDS_A_TRAINER if program.uses_trainer else _OWN_ENGINE)
-            or any(re.search(_OWN_ENGINE, word.text) for word in words)
-        )
+        self._doubt = None if fsdp.entries else _why_sharding_is_unknown(launch, program)
+        self._defers_reduction = not _syncs_each_batch(launch)
 
     def parallel(self) -> Parallel:
         tensor = self._fsdp.value("tp_size", 1)
@@ -65,7 +96,9 @@ class TorchLayout:
             return Sharding()
         ranks, offloads = parallel.data * parallel.context, bool(fsdp.value("cpu_offload"))
         if self._is_fsdp1:
-            stage, hybrid = _STRATEGIES[str(fsdp.value("sharding_strategy")).lstrip("_")]
+            stage, hybrid = _STRATEGIES[
+                str(fsdp.value("sharding_strategy", "FULL_SHARD")).lstrip("_")
+            ]
             ranks = self._hybrid_ranks(ranks) if hybrid else ranks if stage else 1
         else:
             stage = 3 if fsdp.value("reshard_after_forward", True) else 2
@@ -109,13 +142,14 @@ class TorchLayout:
         plain = plain and parallel.tensor * parallel.context == 1 and not sharding.offload_weights
         plain = plain and not (workload.quantization_bits or workload.fp8)
         validated = "state" if plain and (tracked or not workload.lora) else ""
+        if validated and not workload.kernels and (tracked or self._is_fsdp1):
+            validated = "tracker" if tracked else "rehearsal"
         return state._replace(
             least_share=state.least_share if self._optimizer.modelled else 0,
             weight_copies=Share(2 if workload.fp8 and not sharded else 0),
-            validated="peak" if plain and tracked and not workload.kernels else validated,
+            validated=validated,
             assumptions=tuple(assumptions),
-            doubts=("the program seems to shard the model by itself",)
-            * bool(self._may_shard_itself),
+            doubts=(self._doubt,) if self._doubt else (),
         )
 
     def _sharded(self, whole: State, parallel: Parallel, sharding: Sharding) -> State:
@@ -151,8 +185,7 @@ class TorchLayout:
                 per_layer=self._fsdp.setting("auto_wrap_policy").raw != "NO_WRAP",
                 ends_stay=first,
                 by_rows=not first,
-                # Accelerate accumulates under no_sync.
-                defers_reduction=True,
+                defers_reduction=self._defers_reduction,
                 replicated=replicas > 1 and not first,
                 prefetches=not first
                 or self._fsdp.setting("backward_prefetch").raw == "BACKWARD_PRE",

@@ -50,9 +50,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _evidence(workload: Workload, state: State) -> str:
     has_state = bool(state.validated) if workload.state_backed is None else workload.state_backed
-    has_peak = state.validated == "peak" if workload.peak_backed is None else workload.peak_backed
-    if has_state and has_peak:
-        return "the peak of this layout has been compared with torch's memory tracker, on CPU"
+    if has_state and workload.peak_backed is not False:
+        if workload.peak_backed or state.validated == "tracker":
+            return "the peak of this layout has been compared with torch's memory tracker, on CPU"
+        if state.validated == "rehearsal":
+            return "the peak of this layout has been compared with rehearsals, on CPU"
     if has_state:
         return "the state of this layout has been compared with the tensors of real runs on CPU"
     return "the estimate has not been validated for this layout"

@@ -86,6 +86,8 @@ class State(NamedTuple):
     step_frees_gradients: bool = False
     # The bytes of an element in the copy from which the norm of each gradient is computed.
     norm_bytes: int = 0
+    # A copy of the weights that is made once during the setup, and only if the GPU has room.
+    setup_copy: Share = Share()
     # Copies of the weights of linear layers, such as those in FP8.
     weight_copies: Share = Share()
     # What is offloaded to host memory, for a parameter that trains and for a frozen one.
@@ -93,7 +95,8 @@ class State(NamedTuple):
     host_frozen: Share = Share()
     # Whether the optimizer may keep less on the GPU than `optimizer` says, as a paged one does.
     optimizer_may_shrink: bool = False
-    # What has been compared with real tensors: "state", the whole "peak", or nothing.
+    # What has been compared with real tensors: nothing, the "state", or the whole peak, in a
+    # "rehearsal" or by torch's "tracker".
     validated: str = ""
     # As in a Workload, but they apply only if this state is the one that is used.
     assumptions: tuple[str, ...] = ()

@@ -10,6 +10,9 @@ from trainguard.api import Launch, Setting, Settings, derive
 from trainguard_recipes.readers.arguments import Arguments
 from trainguard_transformers.sections import RECIPE, TRANSFORMERS_RELEASES, ModelOptions, Recipe
 
+# Without one of these, a tool pads a batch only to its longest sample.
+_FILLS_SEQ_LEN = ("packing", "neat_packing", "sample_packing", "pad_to_sequence_len")
+
 
 def hand_over(
     launch: Launch,
@@ -18,6 +21,9 @@ def hand_over(
     model: Mapping[str, Setting[Any]],
 ) -> None:
     settings = arguments.settings
+    if switches := [settings[key] for key in _FILLS_SEQ_LEN if key in settings]:
+        fills = any(each.raw is True for each in switches) or settings.setting("stage").raw == "pt"
+        model = {**model, "fills_seq_len": switches[0].holding(fills)}
     launch[RECIPE] = Recipe(
         arguments.title,
         Settings(trainer, settings.origin, settings.gap),

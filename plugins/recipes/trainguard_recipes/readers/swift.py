@@ -298,11 +298,18 @@ def _model_options(launch: Launch, settings: ToolSettings) -> dict[str, Setting[
     def tuning() -> str:
         if derive("", spread).raw is True or (option("sequence_parallel_size").value or 1) > 1:
             raise NotKnown(Unknown("ms-swift spreads each model or sequence over several GPUs"))
-        partial = ("freeze_parameters", "freeze_parameters_ratio", "use_galore")
+        partial = (
+            "freeze_parameters",
+            "freeze_parameters_ratio",
+            "use_galore",
+            "lisa_activated_layers",
+        )
         other = tuner.value not in ("lora", "full") or any(option(key).value for key in partial)
         return "other" if other else str(tuner.value)
 
     method = option("rlhf_type") if settings.command == "rlhf" else tuner.holding("sft")
+    if option("task_type").raw not in (None, "causal_lm") and option("task_type").given:
+        method = option("task_type").holding("classification")
     return {
         "model": option("model"),
         "seq_len": option("max_length"),

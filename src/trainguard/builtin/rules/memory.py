@@ -58,7 +58,11 @@ def gpu_memory(launch: Launch) -> Iterator[Finding]:
     if verdict != DOES_NOT_FIT and "micro_batch" in workload.unread:
         raise NotKnown(Unknown("GPU memory was not estimated: the micro-batch is not known"))
     if verdict == DOES_NOT_FIT:
-        yield _finding(launch, workload, fit, gpu.capacity_bytes)
+        from trainguard.planning.fix import smallest_fix
+
+        finding = _finding(launch, workload, fit, gpu.capacity_bytes)
+        found = smallest_fix(launch, workload)
+        yield finding._replace(fix=found[0], edits=found[1]) if found else finding
 
 
 def _offloads_within_a_limit(launch: Launch) -> bool:
@@ -116,33 +120,33 @@ def _finding(launch: Launch, workload: Workload, fit: Fit, capacity: int) -> Fin
     job = f"{memory.model.parameter_count() / 1e9:.1f} billion parameters under {memory.state.name}"
     limit = f"the {gpu} has {show_bytes(capacity)}"
     state = f"{show_bytes(memory.resident_bytes)} for parameters, gradients and optimizer state"
-    fix = f"{_fix(launch, workload, fit, capacity)} `trainguard estimate memory` shows the parts."
+    advice = _general_advice(fit, capacity)
     least = memory.resident_bytes * memory.state.least_share
     is_exact = memory.model.shape_known and not memory.model.other_parameters
     if workload.trains_all and is_exact and least > (gpu.memory_bytes or capacity):
-        return error(f"{job} need {state} on a GPU, and {limit}. The job runs out of memory.", fix)
-    batch = f" for {workload.micro_batch or 1} x {workload.seq_len} tokens" * bool(workload.seq_len)
-    message = f"{job} need about {show_bytes(fit.total_bytes)} on a GPU{batch}, with {state}"
-    if workload.may_need_less:
-        return note(
-            f"{message}, and {limit}. The job runs out of memory, unless the script saves enough "
-            "in its own code.",
-            fix,
+        return error(
+            f"{job} need {state} on a GPU, and {limit}. The job runs out of memory.", advice
         )
+    batch = f" for {workload.micro_batch or 1} x {workload.seq_len} tokens" * bool(workload.seq_len)
+    message = (
+        f"{job} need about {show_bytes(fit.total_bytes)} on a GPU{batch}, with {state}, and "
+        f"{limit}. The job will run out of memory"
+    )
+    if workload.may_need_less:
+        return note(f"{message}, unless the script saves enough in its own code.", advice)
     if workload.may_be_shorter and workload.seq_len:
         half = workload.with_layout(seq_len=max(1, workload.seq_len // 2))
         if fit_of(half, gpu).verdict != DOES_NOT_FIT:
-            return note(
-                f"{message}, and {limit}. The job runs out of memory if the samples of a batch "
-                "come near that length.",
-                fix,
-            )
-    condition = "" if workload.trains_all or workload.lora else ", if all the parameters train"
-    return warning(f"{message}, and {limit}. The job will run out of memory{condition}.", fix)
+            return note(f"{message} if the samples of a batch come near that length.", advice)
+    condition = "" if workload.trains_all or workload.lora else " if all the parameters train"
+    return warning(f"{message}{condition}.", advice)
 
 
-def _fix(launch: Launch, workload: Workload, fit: Fit, capacity: int) -> str:
-    parts = fit.memory.parts
+def _general_advice(fit: Fit, capacity: int) -> str:
+    parts, advice = fit.memory.parts, "Shard the state over more GPUs, or offload it."
     if parts["activations"] + parts["logits"] > fit.total_bytes - capacity:
-        return "Lower the micro-batch or the sequence length, or recompute activations."
-    return "Shard the state over more GPUs, or offload it."
+        advice = "Lower the micro-batch or the sequence length, or recompute activations."
+    return (
+        f"{advice} `trainguard estimate memory` shows the parts, and `trainguard plan` looks for "
+        "a layout that fits."
+    )

@@ -24,6 +24,8 @@ class Memory(NamedTuple):
     stage: int
     # What its rank has offloaded to host memory.
     host_bytes: int
+    # A copy of the weights that the framework makes while it starts, if there is room.
+    setup_copy_bytes: int = 0
 
     @property
     def resident_bytes(self) -> int:
@@ -59,5 +61,13 @@ def estimate_memory(workload: Workload, stage: int | None = None) -> Memory:
     }
     moment = peaks[stage].moment
     return Memory(
-        model, state, sum(parts.values()), moment, parts, resident, stage, round(total.host)
+        model,
+        state,
+        sum(parts.values()),
+        moment,
+        parts,
+        resident,
+        stage,
+        round(total.host),
+        round(total.setup),
     )

@@ -25,6 +25,7 @@ _DRIVER_BYTES = 550 * _MIB
 _COMMUNICATOR_BYTES = {"switched": 600 * _MIB, "pcie": 100 * _MIB}
 # An all-to-all connects every pair of GPUs. Other nodes are reached through few channels.
 _PEER_BYTES, _MOST_PEERS = 450 * _MIB, 7
+_USUAL_CAPACITY = 80 * 2**30
 # What the allocator has reserved but cannot use, as a share of the tensors. These are the median
 # and the upper quartile at the moment when a job ran out of memory.
 USUAL_SLACK, HIGH_SLACK = 0.02, 0.15
@@ -56,13 +57,23 @@ def fit_of(workload: Workload, gpu: Gpu | None) -> Fit:
     if gpu and gpu.torch_memory_bytes is None:
         context += _DRIVER_BYTES
     communication = _communication_bytes(workload, gpu)
-    slack = round(memory.tensor_bytes * USUAL_SLACK)
-    overhead = {"context": context, "communication": communication, "allocator": slack}
     capacity = gpu.capacity_bytes if gpu else None
     verdict = None
     if capacity and not (workload.doubtful or workload.doubts):
         verdict = _verdict(workload, memory, capacity - context - communication)
+    memory = _with_setup(memory, (capacity or _USUAL_CAPACITY) - context - communication)
+    slack = round(memory.tensor_bytes * USUAL_SLACK)
+    overhead = {"context": context, "communication": communication, "allocator": slack}
     return Fit(memory, overhead, capacity, verdict)
+
+
+def _with_setup(memory: Memory, room: int) -> Memory:
+    """Return the peak of the setup, if that is higher. It never decides whether a job fits."""
+    weights, copy = memory.resident["parameters"], memory.setup_copy_bytes
+    if not (copy and memory.tensor_bytes < weights + copy <= room / (1 + USUAL_SLACK)):
+        return memory
+    parts = dict.fromkeys(memory.parts, 0) | {"parameters": weights, "buffers": copy}
+    return memory._replace(tensor_bytes=weights + copy, moment="setup", parts=parts)
 
 
 def host_bytes_per_node(memory: Memory, topology: Topology) -> int:

@@ -19,6 +19,7 @@ class Holding(NamedTuple):
     scratch: float = 0
     buckets: float = 0
     host: float = 0
+    setup: float = 0
     # The weights as the forward pass uses them: gathered, or cast by autocast.
     in_use: float = 0
     # The gradients as the backward pass makes them, and padded for the reduce-scatter.
@@ -103,6 +104,7 @@ class ParameterBytes:
             held(state.scratch),
             held(state.buckets) + held(state.weight_copies, "linear"),
             held(state.host) + frozen(state.host_frozen),
+            held(state.setup_copy),
             in_use,
             held(Share(4 if state.casts else state.compute_bytes)),
             held(gathered) * ranks,
