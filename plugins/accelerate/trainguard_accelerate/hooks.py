@@ -9,6 +9,8 @@ from trainguard.hookspecs import Framework, Guard, Launcher, WorkerStart, hookim
 
 if TYPE_CHECKING:
     from trainguard.api import Command, Document, Launch, Rule
+    from trainguard.cost import Workload
+    from trainguard.planning import SearchSpace
 
 _WORKERS = "trainguard_accelerate.guards.workers"
 _FSDP_PLUGIN = "accelerate.utils.dataclasses:FullyShardedDataParallelPlugin"
@@ -142,3 +144,12 @@ def trainguard_guards() -> list[Guard]:
             rules=("fsdp-no-wrap-policy",),
         ),
     ]
+
+
+@hookimpl
+def trainguard_layouts(launch: Launch, workload: Workload) -> SearchSpace | None:
+    if "accelerate" not in launch.sections:
+        return None
+    from trainguard_accelerate.layouts import search_space
+
+    return search_space(launch, workload)

@@ -5,15 +5,24 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainguard.api import Edit, Launch
 from trainguard.cost import Model, Parallel, Sharding, Workload
 from trainguard.planning import Choice, SearchSpace
-from trainguard_megatron import sizes
 from trainguard_megatron.args import Args
+from trainguard_megatron.sections import SCRIPT
 
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_STAGES = "pipeline_model_parallel_size"
+_CHUNKS = "num_virtual_stages_per_pipeline_rank"
+_LAYERS_PER_CHUNK = "num_layers_per_virtual_pipeline_stage"
+_NEED_CHUNKS = (
+    _CHUNKS,
+    _LAYERS_PER_CHUNK,
+    "microbatch_group_size_per_vp_stage",
+    "overlap_param_gather_with_optimizer_step",
+)
 _MOST_CHUNKS = 10
 # Context parallelism leaves at least this many tokens of a sequence to each rank.
 _FEWEST_TOKENS = 2048
@@ -23,12 +32,22 @@ _PLACED_LAYERS = (
     "decoder_first_pipeline_num_layers",
     "decoder_last_pipeline_num_layers",
 )
-# With these, a token's result depends on which other tokens are in its micro-batch.
+# Dropped tokens depend on the rest of their micro-batch, and a ramp counts in micro-batches.
 _BATCH_DEPENDENT = ("moe_expert_capacity_factor", "rampup_batch_size")
+
+
+class _Pipeline(NamedTuple):
+    stages: int
+    chunks: int
+    # The layers of each stage, where they differ.
+    stage_layers: tuple[int, ...]
+    edits: list[Edit]
 
 
 def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
     if workload.model is None or workload.parallel is None or not workload.seq_len:
+        return None
+    if not launch[SCRIPT].from_flags:
         return None
     layouts = _Layouts(Args(launch), workload, workload.model, workload.parallel)
     return SearchSpace(
@@ -50,7 +69,6 @@ class _Layouts:
         self.args = args
         self._present, self._model, self._parallel = present, model, parallel
         self._sharding = present.sharding or Sharding()
-        self._counted_layers = model.layers + len(sizes.counted_layers(args))
         self._edits: dict[tuple[str, Any], list[Edit]] = {}
 
     def _set(self, key: str, value: Any) -> list[Edit]:
@@ -59,17 +77,14 @@ class _Layouts:
             setting = getattr(self.args, key)
             is_set = setting.given and setting.raw is not False
             unchanged = setting.raw == value if is_set else value is None
-            name = setting.name if setting.name.startswith("-") else f"--{key}"
-            # A tool's switches take a value, unlike those of Megatron-LM.
-            written = "true" if value is True and not self.args.script.from_flags else value
-            self._edits[key, value] = [] if unchanged else [Edit("program", name, written)]
+            self._edits[key, value] = [] if unchanged else [Edit("program", setting.name, value)]
         return self._edits[key, value]
 
     def splits(self, *, offload: bool) -> Iterator[Choice]:
         if offload and (self._sharding.offload_optimizer or self._sharding.stage > 1):
             return
-        for parallel in self._grids():
-            edits = self._grid_edits(parallel)
+        for parallel, pipeline_edits in self._grids():
+            edits = self._grid_edits(parallel) + pipeline_edits
             multiple = parallel.pipeline if parallel.chunks > 1 else 1
             for sharding, more in self._shardings(parallel, offload):
                 if edits or more:
@@ -77,10 +92,11 @@ class _Layouts:
                         edits + more, {"parallel": parallel, "sharding": sharding}, multiple
                     )
 
-    def _grids(self) -> Iterator[Parallel]:
+    def _grids(self) -> Iterator[tuple[Parallel, list[Edit]]]:
+        """Yield each grid of ranks, with the edits for its pipeline."""
         world, present = self._parallel.world_size, self._parallel
         degrees = itertools.product(self._tensor_sizes(), self._pipelines(), self._context_sizes())
-        for tensor, (pipeline, chunks, stage_layers), context in degrees:
+        for tensor, (pipeline, chunks, stage_layers, edits), context in degrees:
             data, uneven = divmod(world, tensor * pipeline * context)
             if uneven or not data:
                 continue
@@ -89,9 +105,9 @@ class _Layouts:
                 continue
             for expert, expert_tensor in self._expert_sizes(tensor, world // pipeline):
                 degree = tensor, pipeline, context, expert, expert_tensor
-                yield Parallel(*degree, sequence, chunks, stage_layers, data)
+                yield Parallel(*degree, sequence, chunks, stage_layers, data), edits
                 if tensor > 1 and not sequence:
-                    yield Parallel(*degree, True, chunks, stage_layers, data)
+                    yield Parallel(*degree, True, chunks, stage_layers, data), edits
 
     def _tensor_sizes(self) -> list[int]:
         """A tensor-parallel group stays within a node."""
@@ -100,22 +116,41 @@ class _Layouts:
         widths = (model.heads, model.kv_heads, model.ffn, model.hidden, per_node)
         return _divisors(math.gcd(*widths), per_node)
 
-    def _pipelines(self) -> list[tuple[int, int, tuple[int, ...]]]:
-        """Return the stages, the chunks of each stage, and the layers of each where they differ."""
+    def _pipelines(self) -> list[_Pipeline]:
         present = self._parallel
+        unchanged = _Pipeline(present.pipeline, present.chunks, present.stage_layers, [])
         if self._sharding.stage > 1 or any(map(self.args.value_if_set, _PLACED_LAYERS)):
-            return [(present.pipeline, present.chunks, present.stage_layers)]
-        found: list[tuple[int, int, tuple[int, ...]]] = [(1, 1, ())]
-        for stages in _divisors(self._counted_layers, present.world_size)[1:]:
-            each = self._counted_layers // stages
-            uneven: tuple[int, ...] = ()
-            if self._counted_layers > self._model.layers:
-                first = each - bool(self.args.account_for_embedding_in_pipeline_split.value)
-                last = each - bool(self.args.account_for_loss_in_pipeline_split.value)
-                uneven = (first, *[each] * (stages - 2), last)
-            most = max(_MOST_CHUNKS, present.chunks)
-            found += [(stages, chunks, uneven) for chunks in _divisors(each, most)]
-        return found
+            return [unchanged]
+        depths = _divisors(present.world_size, self._model.layers)
+        others = (each for stages in depths for each in self._pipelines_of(stages))
+        return [unchanged, *(each for each in others if each[:3] != unchanged[:3])]
+
+    def _pipelines_of(self, stages: int) -> Iterator[_Pipeline]:
+        """If the layers do not divide evenly, the stages with the embedding or loss get fewer."""
+        layers, most = self._model.layers, max(_MOST_CHUNKS, self._parallel.chunks)
+        edits = [] if stages == self._parallel.pipeline else self._set(_STAGES, stages)
+        counts_ends = layers % stages != 0 and (layers + 2) % stages == 0
+        for end in ("embedding", "loss"):
+            edits = edits + self._set(f"account_for_{end}_in_pipeline_split", counts_ends or None)
+        each = math.ceil(layers / stages)
+        if layers % stages == 0:
+            for chunks in _divisors(each, most if stages > 1 else 1):
+                yield _Pipeline(stages, chunks, (), edits + self._chunk_edits(each, chunks))
+        elif counts_ends:
+            placed = (each - 1, *[each] * (stages - 2), each - 1)
+            for chunks in _divisors(each, min(most, each // 2)):
+                yield _Pipeline(stages, chunks, placed, edits + self._chunk_edits(each, chunks))
+        elif (last := layers - each * (stages - 1)) > 0:
+            edits = edits + self._set("decoder_last_pipeline_num_layers", last)
+            placed = (*[each] * (stages - 1), last)
+            yield _Pipeline(stages, 1, placed, edits + self._chunk_edits(each, 1))
+
+    def _chunk_edits(self, stage_layers: int, chunks: int) -> list[Edit]:
+        if chunks == 1:
+            return [edit for key in _NEED_CHUNKS for edit in self._set(key, None)]
+        if getattr(self.args, _CHUNKS).given:
+            return self._set(_CHUNKS, chunks)
+        return self._set(_LAYERS_PER_CHUNK, stage_layers // chunks)
 
     def _context_sizes(self) -> list[int]:
         """Only the fused attention kernels of Transformer Engine can split a sequence."""
@@ -144,7 +179,6 @@ class _Layouts:
         present, edits = self._parallel, []
         degrees = {
             "tensor_model_parallel_size": (present.tensor, wanted.tensor),
-            "pipeline_model_parallel_size": (present.pipeline, wanted.pipeline),
             "context_parallel_size": (present.context, wanted.context),
             "expert_model_parallel_size": (present.expert, wanted.expert),
         }
@@ -155,28 +189,9 @@ class _Layouts:
         if wanted.sequence != present.sequence:
             edits += self._set("sequence_parallel", wanted.sequence or None)
             edits += [] if wanted.sequence else self._set("tp_comm_overlap", None)
-        if (wanted.pipeline, wanted.chunks) != (present.pipeline, present.chunks):
-            edits += self._pipeline_edits(wanted)
         if wanted.tensor * wanted.context > 1 and present.tensor * present.context == 1:
             edits += self._connection_edits()
         return edits
-
-    def _pipeline_edits(self, wanted: Parallel) -> list[Edit]:
-        by_layers, by_chunks = (
-            "num_layers_per_virtual_pipeline_stage",
-            "num_virtual_stages_per_pipeline_rank",
-        )
-        if not self.args.script.from_flags:
-            by_chunks = "virtual_pipeline_model_parallel_size"
-        if wanted.chunks == 1:
-            keys = [by_layers, by_chunks, "microbatch_group_size_per_vp_stage"]
-            keys.append("overlap_param_gather_with_optimizer_step")
-            if wanted.pipeline == 1:
-                keys += [f"account_for_{end}_in_pipeline_split" for end in ("embedding", "loss")]
-            return [edit for key in keys for edit in self._set(key, None)]
-        if getattr(self.args, by_chunks).given or not self.args.script.from_flags:
-            return self._set(by_chunks, wanted.chunks)
-        return self._set(by_layers, self._counted_layers // wanted.pipeline // wanted.chunks)
 
     def _connection_edits(self) -> list[Edit]:
         """Before Blackwell, Megatron demands this for tensor and context parallelism."""

@@ -9,6 +9,8 @@ from trainguard.hookspecs import Framework, Launcher, hookimpl
 
 if TYPE_CHECKING:
     from trainguard.api import Command, Document, InputContext, Launch, Rule
+    from trainguard.cost import Workload
+    from trainguard.planning import SearchSpace
 
 BUILDS_ON = ("transformers",)
 
@@ -96,3 +98,12 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
     if launch is None or launch.reader_findings:
         names.append("diagnostics")
     return rules_in(*(importlib.import_module(f"trainguard_recipes.{name}") for name in names))
+
+
+@hookimpl
+def trainguard_layouts(launch: Launch, workload: Workload) -> SearchSpace | None:
+    if not _RULES.keys() & launch.sections.keys():
+        return None
+    from trainguard_recipes.layouts import search_space
+
+    return search_space(launch, workload)

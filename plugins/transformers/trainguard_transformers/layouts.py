@@ -38,15 +38,11 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
             if wanted or checkpointing.raw is True:
                 yield Choice([edit_of(launch, checkpointing, wanted)], {"recompute": wanted})
 
-    obstacle = _obstacle_to_sharding(launch, workload)
-
-    def allows(wanted: Workload) -> bool:
-        return not obstacle or _kind_of_sharding(wanted) == _kind_of_sharding(workload)
-
-    def remarks(_: Workload) -> Iterator[str]:
-        if obstacle:
-            yield f"The kind of sharding is left as it is, because {obstacle}."
-
+    # If another config disagrees with the program, the batch that must be kept is not certain.
+    is_contested = any(
+        setting and str(setting.raw) != str(size)
+        for setting, size in ((micro, workload.micro_batch), (accumulation, workload.accumulation))
+    )
     options = launch.get(MODEL_OPTIONS)
     objective = options.objective.raw if options else None
     return SearchSpace(
@@ -54,24 +50,20 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
         _fsdp_choices(launch, workload, offload=True),
         recomputation,
         batch_edits if micro and accumulation else None,
-        keeps_micro_batch=objective not in _ADDITIVE_OBJECTIVES,
-        allows=allows,
-        remarks=remarks,
+        keeps_micro_batch=objective not in _ADDITIVE_OBJECTIVES or is_contested,
+        keeps_sharding=_obstacle_to_sharding(launch, workload),
     )
 
 
 def _obstacle_to_sharding(launch: Launch, workload: Workload) -> str | None:
+    if launch.launcher == "python" and launch.topology.world_size.raw == 1:
+        return "the job runs in one process, without a distributed launcher"
     if workload.quantization_bits:
         return "quantized weights can be sharded only if the program stores them for that"
     name = optimizer_name(launch)
     if name and not re.fullmatch(_ELEMENTWISE_OPTIMIZERS, name):
         return f"{name} may not work on shards, or may compute other updates on them"
     return None
-
-
-def _kind_of_sharding(workload: Workload) -> tuple[bool, bool, bool]:
-    sharding, state = workload.sharding or Sharding(), workload.state
-    return sharding.stage > 0, bool(state and state.gathering), sharding.offload_optimizer
 
 
 def _setting(launch: Launch, field: str) -> Setting[Any] | None:

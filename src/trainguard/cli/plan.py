@@ -22,7 +22,7 @@ from trainguard.cli.workload_options import (
     workload_of,
 )
 from trainguard.cost.collectives.network import Network
-from trainguard.cost.memory.fit import FITS, host_bytes_per_node
+from trainguard.cost.memory.fit import DOES_NOT_FIT, FITS, host_bytes_per_node
 from trainguard.cost.time.limits import limits_of
 from trainguard.cost.time.step import throughput_of
 from trainguard.cost.units import show_bytes, show_seconds
@@ -203,7 +203,8 @@ class _Report:
             batch = "the same global batch" if same else f"a global batch of {growth.global_batch}"
             lines.append(
                 f"It would fit on {growth.nodes} nodes, with {batch}, for example as "
-                f"{_name_of(growth.workload)}. Change the number of nodes, and plan again."
+                f"{_name_of(growth.workload)}, with {growth.workload.accumulation} x "
+                f"{counted(growth.workload.micro_batch or 1, 'sequence')} on each replica."
             )
         elif not found.layouts:
             lines.append(
@@ -225,7 +226,7 @@ class _Report:
             lines.append("The present layout is the fastest that fits with a margin.")
         elif found.present.fit.verdict == FITS and gain < _CLEAR_GAIN:
             lines.append("The present layout fits, and layout 1 is not clearly faster.")
-        elif gain >= _CLEAR_GAIN:
+        elif gain >= _CLEAR_GAIN and found.present.fit.verdict != DOES_NOT_FIT:
             lines.append(f"Layout 1 is about {gain:.2f} times as fast as the present one.")
         if found.safer:
             row = found.layouts.index(found.safer) + 1

@@ -79,18 +79,19 @@ class Split:
 
 
 class Space:
-    """The layouts of a launch on the GPUs of `present`, which may be more than the launch has."""
+    """The layouts of a launch, as the plugins offer them."""
 
-    def __init__(
-        self, launch: Launch, present: Workload, describe: Describe, global_batch: int = 0
-    ) -> None:
+    def __init__(self, launch: Launch, present: Workload, describe: Describe) -> None:
         self._launch, self._describe = launch, describe
-        self.global_batch = global_batch or present.global_batch
+        self.global_batch = present.global_batch
+        # The workload of each choice for which the launch has been read again.
+        self._read: dict[str, Workload | None] = {}
         # Doubts are about the launch as it is. They are settled when a layout is read again.
         self.present = present._replace(doubts=())
         asked = dataclasses.replace(launch, unread=[])
         hook = launch[PLUGINS].hook.trainguard_layouts
         self.parts: Sequence[SearchSpace] = hook(launch=asked, workload=present)
+        self._obstacle = next(filter(None, (part.keeps_sharding for part in self.parts)), None)
         self._may_change_batch = (
             any(part.batch_edits for part in self.parts)
             and not any(part.keeps_micro_batch for part in self.parts)
@@ -108,6 +109,12 @@ class Space:
     def offloads(self) -> list[Split]:
         return list(self._splits(choice for part in self.parts for choice in part.offloads))
 
+    def grown(self, workload: Workload, global_batch: int) -> Space:
+        """Return the layouts of the same launch on the GPUs of a larger workload."""
+        other = Space(self._launch, workload, self._describe)
+        other.global_batch, other._read = global_batch, self._read
+        return other
+
     def micro_batches(self, workload: Workload) -> list[int]:
         present = self.present.micro_batch or 1
         if not self._may_change_batch:
@@ -117,14 +124,17 @@ class Space:
         return sorted({1, present, *(size for size in sizes if size <= most)})
 
     def remarks(self, workload: Workload) -> list[str]:
-        return [text for part in self.parts if part.remarks for text in part.remarks(workload)]
+        remarks = [text for part in self.parts if part.remarks for text in part.remarks(workload)]
+        if self._obstacle:
+            remarks.append(f"The kind of sharding is left as it is, because {self._obstacle}.")
+        return remarks
 
     def _splits(self, choices: Iterable[Choice]) -> Iterator[Split]:
         # A plugin's generator stops at the first value that is not known.
         with contextlib.suppress(NotKnown):
             for choice in choices:
                 workload = self._workload_of(choice)
-                if workload and not all(p.allows(workload) for p in self.parts if p.allows):
+                if workload and self._obstacle and _holding(workload) != _holding(self.present):
                     continue
                 if workload and (split := Split(self, workload, choice)).micro_batches:
                     yield split
@@ -132,11 +142,13 @@ class Space:
     def _workload_of(self, choice: Choice) -> Workload | None:
         if choice.fields is not None:
             return self.present.with_layout(**choice.fields)
-        try:
-            workload = self._describe(reread(self._launch, choice.edits))._replace(doubts=())
-        except (NotKnown, InputError):
-            return None
-        return on_more_gpus(workload, _parallel(self.present).world_size)
+        key = repr(choice.edits)
+        if key not in self._read:
+            self._read[key] = None
+            with contextlib.suppress(NotKnown, InputError):
+                self._read[key] = self._describe(reread(self._launch, choice.edits))
+        workload, world_size = self._read[key], _parallel(self.present).world_size
+        return workload and on_more_gpus(workload._replace(doubts=()), world_size)
 
 
 def on_more_gpus(workload: Workload, world_size: int) -> Workload | None:
@@ -154,6 +166,12 @@ def on_more_gpus(workload: Workload, world_size: int) -> Workload | None:
 
 def _parallel(workload: Workload) -> Parallel:
     return workload.parallel or Parallel()
+
+
+def _holding(workload: Workload) -> tuple[bool, bool, bool]:
+    """Return whether the optimizer is sharded, the weights are sharded, and there is offload."""
+    sharding, state = workload.sharding or Sharding(), workload.state
+    return sharding.stage > 0, bool(state and state.gathering), sharding.offload_optimizer
 
 
 def _amount(workload: Workload) -> tuple[bool, int, bool]:

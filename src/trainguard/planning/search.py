@@ -22,6 +22,7 @@ from trainguard.planning.candidates import Describe, Space, Split, on_more_gpus
 from trainguard.planning.verification import Verifier
 
 MOST_LAYOUTS = 5
+_NOTABLE_GAIN = 1.02
 # A safer layout needs at most this share of the tensor memory of the fastest.
 SAFER_SHARE = 0.8
 # The search gives up after this many layouts have been turned down when they were read again.
@@ -84,18 +85,28 @@ def plan(launch: Launch, workload: Workload, network: Network, describe: Describ
     layouts = search.fastest(splits, MOST_LAYOUTS)
     if not layouts and not search.has_given_up:
         if not verifier.objections:
-            growth = _smallest_growth(launch, workload, network, describe)
+            growth = _smallest_growth(space, network)
         splits = space.offloads
         layouts = search.fastest(splits, MOST_LAYOUTS)
     if not layouts:
         return Plan(present, [], None, growth, list(verifier.objections), space.remarks)
     fewest = min(map(_flaws, layouts))
     layouts = [each for each in layouts if _flaws(each) == fewest]
+    layouts = _without_marginal_gains(layouts, workload)
     safer = search.safer_than(layouts, splits)
     if safer and safer not in layouts:
         layouts.append(safer)
     layouts.sort(key=lambda each: each.time.seconds)
     return Plan(present, layouts, safer, growth, [], space.remarks)
+
+
+def _without_marginal_gains(layouts: list[Layout], present: Workload) -> list[Layout]:
+    """Drop the layouts of another kind that are hardly faster than the best of the present kind."""
+    for index, layout in enumerate(layouts):
+        if _kind_of(layout.workload) == _kind_of(present):
+            limit = layout.time.seconds / _NOTABLE_GAIN
+            return [each for each in layouts[:index] if each.time.seconds < limit] + layouts[index:]
+    return layouts
 
 
 def _flaws(layout: Layout) -> tuple[int, int]:
@@ -181,24 +192,22 @@ def _kind_of(workload: Workload) -> tuple[Any, ...]:
     return *parallel[:4], gathers, sharding if sharding.stage > 1 else sharding.offload_optimizer
 
 
-def _smallest_growth(
-    launch: Launch, workload: Workload, network: Network, describe: Describe
-) -> Growth | None:
+def _smallest_growth(space: Space, network: Network) -> Growth | None:
     """Return the fewest nodes that keep the global batch, or else the fewest with a larger one."""
-    nodes, batch = network.nodes, workload.global_batch
+    workload, nodes, batch = space.present, network.nodes, space.global_batch
     counts = {*range(nodes + 1, 17), *(nodes * halves // 2 for halves in _GROWTH_IN_HALVES)}
     with_larger_batch = None
     for count in sorted(each for each in counts if nodes < each <= nodes * MOST_GROWTH):
         grown = on_more_gpus(workload, count * network.gpus_per_node)
         if grown is None:
             continue
-        if found := _first_that_fits(Space(launch, grown, describe, batch).splits, network):
+        if found := _first_that_fits(space.grown(grown, batch).splits, network):
             return Growth(count, batch, found)
         replicas = (grown.parallel or Parallel()).data
         if batch < replicas:
             if with_larger_batch:
                 break
-            if found := _first_that_fits(Space(launch, grown, describe, replicas).splits, network):
+            if found := _first_that_fits(space.grown(grown, replicas).splits, network):
                 with_larger_batch = Growth(count, replicas, found)
     return with_larger_batch
 

@@ -39,7 +39,7 @@ class SearchSpace(NamedTuple):
     batch_edits: Callable[[Workload], Iterable[Edit]] | None = None
     # Whether another micro-batch would change the mathematics, as it does for a contrastive loss.
     keeps_micro_batch: bool = False
-    # Returns False for a split, from any plugin, that the program cannot run.
-    allows: Callable[[Workload], bool] | None = None
+    # A clause that says why the job may break if it starts or stops sharding or offloading.
+    keeps_sharding: str | None = None
     # Returns what the user should know before changing to the layout, in full sentences.
     remarks: Callable[[Workload], Iterable[str]] | None = None

@@ -15,7 +15,8 @@ from trainguard.model.files import Document, InputError, load
 from trainguard.model.holes import HOLE
 from trainguard.model.launch import Launch
 from trainguard.model.settings import NotKnown, Origin, Setting, Settings, Unknown
-from trainguard.reading.commands import PLUGINS, complete, read_command
+from trainguard.reading.commands import PLUGINS, read_command
+from trainguard.reading.context import InputContext, Options
 
 
 class Argument(NamedTuple):
@@ -43,23 +44,38 @@ def reread(launch: Launch, changes: Iterable[Edit]) -> Launch:
 
     Raises NotKnown if a change has no place, such as a key of a tool's built-in preset.
     """
-    registry = launch[PLUGINS]
-    again = Launch(launch.versions, launch.origin, gpu=launch.gpu, alongside=launch.alongside)
     if launch.command is None:
-        document = config_at(launch, launch.origin)[1]
-        for edit in changes:
-            if edit.kind != "key" or edit.at.file != launch.origin.file:
-                raise NotKnown(Unknown(f"a config that is read alone has no place for {edit.name}"))
-            document = _with_key(document, edit)
-        again.placement, again.topology = launch.placement, launch.topology
-        registry.hook.trainguard_read_config(document=document, launch=again)
-        complete(registry, again)
-        if not again.topology.world_size.known:  # a caller may have filled in the original's
-            again.topology = launch.topology
-    else:
-        read_command(registry, edited_command(launch, changes), again)
-        again.placement = again.placement._replace(accompanied=launch.placement.accompanied)
+        return _reread_alone(launch, changes)
+    again = Launch(launch.versions, launch.origin, gpu=launch.gpu, alongside=launch.alongside)
+    read_command(launch[PLUGINS], edited_command(launch, changes), again)
+    again.placement = again.placement._replace(accompanied=launch.placement.accompanied)
     return again
+
+
+def _reread_alone(launch: Launch, changes: Iterable[Edit]) -> Launch:
+    """Read a recipe or a config that was given without a command."""
+    path, document = config_at(launch, launch.origin)
+    configs = {path: document}
+    for edit in changes:
+        if edit.kind != "key":
+            raise NotKnown(Unknown(f"a file that is read alone has no place for {edit.name}"))
+        changed, document = config_at(launch, edit.at)
+        configs[changed] = _with_key(configs.get(changed, document), edit)
+
+    class WithChangedConfigs(InputContext):
+        def add_launch(self, launch: Launch) -> None:
+            if program := launch.program:
+                launch.program = program._replace(files=program.files._replace(written=configs))
+            super().add_launch(launch)
+
+    counts = launch.placement.allocated_nodes, launch.placement.gpus_per_node
+    nodes, gpus = (each.value if each.known else None for each in counts)
+    options = Options(launch[PLUGINS], launch.versions, os.environ, nodes, gpus, launch.gpu)
+    context = WithChangedConfigs(options, configs[path])
+    options.registry.hook.trainguard_read_input(document=configs[path], context=context)
+    for again, _ in context.result().launches:
+        return again
+    raise NotKnown(Unknown(f"after the change, {launch.origin.file} holds no launch"))
 
 
 def edited_command(launch: Launch, changes: Iterable[Edit]) -> Command:

@@ -20,7 +20,7 @@ def limits_of(workload: Workload, network: Network) -> Iterator[str]:
     if sharding.offload_optimizer or sharding.offload_weights:
         yield "no published run uses offload, whose speed depends on the host"
     if sharding.stage > 1 and state and state.name.startswith("ZeRO"):
-        yield "no published run uses ZeRO-2 or ZeRO-3, so they are timed like FSDP"
+        yield "no published run uses ZeRO-2 or ZeRO-3"
     if workload.quantization_bits:
         yield "no published run has quantized weights"
     if workload.model and not workload.model.shape_known:

@@ -29,6 +29,9 @@ _TENSOR_LAUNCHES, _MICRO_BATCH_LAUNCHES = 0.2, 1
 _CONTENTION = 0.1
 # The share of the tensor-parallel collectives that stays exposed when they are pipelined.
 _PIPELINED_TENSOR_SHARE = 0.4
+# The same for ZeRO-3, which gathers module by module and looks only a little way ahead. No
+# published run confirms this figure.
+_PIECEMEAL_SHARE = 0.4
 # The bytes that clipping, Adam and the copies between types move for each parameter.
 _OPTIMIZER_BYTES = 44
 # The parameters that all the cores of a node update in a second, and the share of PCIe's rate
@@ -326,7 +329,10 @@ class _Step:
             gather += self._host_copy(size)
         again = gather if state.gathering.reshard_after_forward else 0
         forward = computation / (3 + self.recomputed)
-        return _exposed(gather, forward) + _exposed(again + reduction, computation - forward)
+        exposed = _exposed(gather, forward) + _exposed(again + reduction, computation - forward)
+        if state.gathering.by_rows or state.gathering.flat or self.work.uses_transformer_engine:
+            return exposed
+        return max(exposed, _PIECEMEAL_SHARE * (gather + again + reduction))
 
     def _beside(self, overlap: str, communication: float, computation: float) -> float:
         return _exposed(communication, computation) if overlap in self.overlaps else communication

@@ -142,10 +142,10 @@ def _with_new_key(text: str, block: Any, key: str, value: Any) -> str:
     last_key, last_value = block.value[-1]
     end = _end_of(last_value)
     if not block.flow_style:
-        end, column = _line_end(text, end), last_key.start_mark.column
+        end, column = _line_end(text, end), int(last_key.start_mark.column)
         entry = _yaml_entry(text, column, key, value)
         return text[:end] + _newline(text) + " " * column + entry + text[end:]
-    start = last_key.start_mark.index
+    start: int = last_key.start_mark.index
     indent = text[text.rfind("\n", 0, start) + 1 : start]
     separator = " " if indent.strip() else _newline(text) + indent
     return f"{text[:end]},{separator}{json.dumps(key)}: {json.dumps(value)}{text[end:]}"
