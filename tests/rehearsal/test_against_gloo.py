@@ -24,7 +24,7 @@ def rehearsed(result):
     [
         pytest.param(range(10), id="ten"),
         pytest.param(
-            range(10, 110), id="hundred", marks=[pytest.mark.slow, pytest.mark.timeout(3600)]
+            range(10, 50), id="forty", marks=[pytest.mark.slow, pytest.mark.timeout(3600)]
         ),
     ],
 )

@@ -489,6 +489,17 @@ ON_GPU_ONLY = {
         torch.cuda.set_rng_state(torch.cuda.get_rng_state())
         print(torch.cuda.nccl.version(), torch.accelerator.max_memory_allocated(), x.cpu().numpy())
     """,
+    "a mask that vmap builds under a function mode": """
+        from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+        def allowed(q, k):
+            return (start := q.new_ones((), dtype=torch.bool)) & (k <= q).to(start.device)
+        positions = torch.arange(8, device=device)
+        with TransformGetItemToIndex():
+            mask = torch.vmap(torch.vmap(allowed, (None, 0)), (0, None))(positions, positions)
+        assert mask.device == device
+        model = DDP(net())
+        step(model, adam(model))
+    """,
     "a layer that is kept on the host": """
         table, model = nn.Embedding(100, 16), net()
         optimizer = adam(table, model)

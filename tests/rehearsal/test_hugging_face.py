@@ -51,9 +51,9 @@ def fsdp(version):
     return ("--fsdp", "full_shard auto_wrap", "--fsdp_config", json.dumps(config))
 
 
-def on_64_gpus(program, model, *arguments, files=None, **fields):
+def on_64_gpus(text, model, /, *arguments, files=None, **fields):
     fields = {"nodes": 8, "ranks_per_node": 8, "gpu": H100, "arguments": arguments} | fields
-    return rehearse(program, model_folder(model) | (files or {}), imports=None, **fields)
+    return rehearse(text, model_folder(model) | (files or {}), imports=None, **fields)
 
 
 def test_trainer_takes_the_steps_asked_for_then_evaluates_and_saves():
@@ -130,3 +130,60 @@ TRL = """
 def test_trl_with_lora_passes_at_full_size(method):
     environment = {"PYTHONPATH": python_path("trl", "six==1.17.0")}
     require_pass(on_64_gpus(TRL, "8b", method, "sdpa", environment=environment))
+
+
+@pytest.mark.slow
+def test_flash_attention_passes_without_its_compiled_half(monkeypatch):
+    for name in ("FLASH_ATTENTION_SKIP_CUDA_BUILD", "FLASH_ATTENTION_FORCE_BUILD"):
+        monkeypatch.setenv(name, "TRUE")
+    path = python_path("trl", "six==1.17.0", "flash-attn==2.8.3.post2", "triton==3.9.0")
+    require_pass(
+        on_64_gpus(TRL, "8b", "SFT", "flash_attention_2", environment={"PYTHONPATH": path})
+    )
+
+
+LLAMA_FACTORY = """llamafactory==0.9.5 transformers==4.57.6 huggingface_hub==0.36.0 tokenizers==0.22.1
+    accelerate==1.11.0 peft==0.18.1 trl==0.24.0 datasets==4.0.0 dill==0.3.8 multiprocess==0.70.16
+    fsspec==2025.3.0 kernels==0.12.3 pandas==3.1.2 pyarrow==27.0.0 python-dateutil==4.0.0 six==1.17.0
+    xxhash==4.1.0 fire==0.7.1 termcolor==3.4.0 omegaconf==2.4.0 pillow==13.0.0"""
+RECIPE = """
+    model_name_or_path: model
+    stage: sft
+    do_train: true
+    finetuning_type: lora
+    dataset: numbers
+    template: default
+    output_dir: out
+    bf16: true
+    report_to: none
+    per_device_train_batch_size: 1
+    val_size: 0.1
+    eval_strategy: steps
+"""
+
+
+@pytest.mark.slow
+def test_llama_factory_passes_at_full_size():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({str(n): n for n in range(500)}, unk_token="0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "2", "pad_token": "1"}
+    rows = [
+        {"instruction": f"{n % 500} 7", "input": "", "output": f"{n // 9} " * 99}
+        for n in range(4000)
+    ]
+    files = {
+        "model/tokenizer.json": words.to_str(),
+        "model/tokenizer_config.json": json.dumps(tokenizer),
+        "data/dataset_info.json": json.dumps({"numbers": {"file_name": "numbers.json"}}),
+        "data/numbers.json": json.dumps(rows),
+        "recipe.yaml": RECIPE,
+        # Only models that hear need it, and its wheels are tied to one build of torch.
+        "torchaudio.py": "",
+    }
+    environment = {"PYTHONPATH": python_path(*LLAMA_FACTORY.split()), "HF_HOME": "cache"}
+    fields = {"program": "llamafactory.launcher", "is_module": True, "environment": environment}
+    result = on_64_gpus("", "8b", "recipe.yaml", files=files, **fields)
+    require_pass(result)
+    assert result.phases == ALL_PHASES

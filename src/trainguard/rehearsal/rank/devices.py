@@ -84,10 +84,10 @@ def pool_named(device: Any) -> Pool:
 
 
 def _tag(tensor: torch.Tensor) -> Tag:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # It is inside vmap or grad.
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     if type(tensor) in _PLAIN and not torch._C._len_torch_function_stack():
-        if not torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            return tag_of(tensor)
-        return _tag(torch._C._functorch.get_unwrapped(tensor))
+        return tag_of(tensor)
     with torch._C.DisableTorchFunction():
         if hasattr(tensor, "_local_shards"):  # A ShardedTensor has no storage of its own.
             return _tag(tensor._local_shards[0].tensor) if tensor._local_shards else Tag()
