@@ -4,10 +4,13 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 [[ -x .venv/bin/python ]] || "${PYTHON:-python3}" -m venv .venv
-install() { .venv/bin/python -m pip install --quiet "$@"; }
+install() {
+    echo "Installing $1"
+    .venv/bin/python -m pip install --quiet "${@:2}"
+}
 
 # torch goes first, so that no framework picks another build of it.
-install torch==2.13.0
-install -r tests/requirements.txt
-DS_ACCELERATOR=cpu install --no-build-isolation deepspeed==0.20.4
-install --no-build-isolation --editable .
+install "torch (1 of 4)" torch==2.13.0
+install "transformers, Accelerate and the test tools (2 of 4)" -r tests/requirements.txt
+DS_ACCELERATOR=cpu install "DeepSpeed (3 of 4)" --no-build-isolation deepspeed==0.20.4
+install "trainguard (4 of 4)" --no-build-isolation --editable .

@@ -55,8 +55,6 @@ class Launch:
     read_words: set[str] = field(default_factory=set)
     # Phrases for the one-line summary, such as "ZeRO-3" or "global batch 512".
     summary: list[str] = field(default_factory=list)
-    noticed: dict[str, list[Finding]] = field(default_factory=dict)
-    private: dict[str, Any] = field(default_factory=dict)
 
     def __getitem__(self, section: Section[T]) -> T:
         value: T = self.sections[section.name]
@@ -82,9 +80,6 @@ class Launch:
         checked. There is no need to mark a file that was opened with `Files.read` or `find_config`.
         """
         self.read_words.update(word.text for word in words)
-
-    def notice(self, rule_id: str, finding: Finding) -> None:
-        self.noticed.setdefault(rule_id, []).append(finding)
 
     @property
     def frameworks(self) -> list[str]:
