@@ -1,4 +1,4 @@
-"""`trainguard status`: what would guard a job that starts here."""
+"""`trainguard status` shows what would guard a job that starts here."""
 
 from __future__ import annotations
 

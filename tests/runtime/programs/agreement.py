@@ -67,6 +67,9 @@ def compare_two_groups_in_one_store():
 
 
 def start_and_end():
+    # As with NCCL, rank 0 may then be gone before the others have registered. Without this, gloo
+    # itself sometimes fails when a peer exits while the others are still connecting.
+    os.environ["TORCH_GLOO_LAZY_INIT"] = "1"
     dist.init_process_group("gloo")
     dist.destroy_process_group()
     return "done"

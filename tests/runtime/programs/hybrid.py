@@ -74,6 +74,7 @@ def train(strategy="HYBRID_SHARD", folder=None, own=None, patience=120):
     # torch refuses sync_module_states on a CPU.
     _init_utils._check_module_states_for_sync_module_states = lambda states: None
     dist.init_process_group("gloo", timeout=timedelta(seconds=patience))
+    dist.barrier()  # gloo fails if a rank exits while others are still connecting.
     dist.distributed_c10d.default_pg_timeout = timedelta(seconds=patience)
     rank, world = dist.get_rank(), dist.get_world_size()
     time.sleep(float(os.environ.get("LATE_BY", 0)))
