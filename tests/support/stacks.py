@@ -1,9 +1,10 @@
 """The framework releases that tests run, laid over the virtual environment through PYTHONPATH.
 
-Run this module to install them all ahead of the tests.
+Run this module to install them ahead of the tests: those that it is given, or else all.
 """
 
 import os
+import sys
 
 from tools.releases import unpacked
 
@@ -44,4 +45,6 @@ def python_path(*names):
 
 
 if __name__ == "__main__":
-    python_path(*STACKS, *_OTHERS)
+    for name in sys.argv[1:] or [*STACKS, *_OTHERS]:
+        print(f"Fetching the releases for {name}", flush=True)
+        python_path(name)

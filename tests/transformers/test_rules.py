@@ -11,6 +11,7 @@ from tests.accelerate.launches import (
     with_config,
     with_flags,
 )
+from tests.support.checking import check_script
 from tests.support.rule_cases import RuleCase, each_case
 
 OLD = {"transformers": "4.57.6"}
@@ -349,3 +350,9 @@ CASES = [
 @each_case(CASES)
 def test_rule(case):
     case.verify()
+
+
+def test_the_fix_for_the_best_model_changes_the_strategy_that_was_left_at_its_default():
+    flags = "--output_dir out --eval_strategy epoch --load_best_model_at_end"
+    [finding] = check_script(f"torchrun train.py {flags}").findings
+    assert finding.fix == "Write --save_strategy epoch."

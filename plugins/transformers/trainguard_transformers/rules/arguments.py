@@ -77,7 +77,10 @@ def _best_model(launch: Launch) -> Iterator[Finding]:
             f"{best} needs the same strategy for evaluation and saving. The job has"
             f" {evaluate.describe()} and {save.describe()}, {_FAILS}."
         )
-        yield error(message, f"Write {evaluate.written_as(save.value)}.", best)
+        # The fix changes the setting that the user left at its default.
+        keeps_evaluation = evaluate.given and not save.given and evaluate.value != "no"
+        wrong, right = (save, evaluate) if keeps_evaluation else (evaluate, save)
+        yield error(message, f"Write {wrong.written_as(right.value)}.", best)
         return
     saves, asked = _steps(launch, "save"), _steps(launch, "eval")
     if save.value != "steps" or not _certain(launch, saves, asked):
