@@ -50,6 +50,9 @@ def test_the_demo_shows_each_fault_and_its_repair():
     assert done.returncode == 0, done.output
     text = " ".join(done.stdout.split())
     for expected in (
+        "error[recipe-unknown-key]",
+        "error[rehearse-hang]",
+        '"stage": 3',
         "The arg 'group_size' (8) must not exceed the world size (2)",
         "trained with FULL_SHARD",
         "ZeroDivisionError",
