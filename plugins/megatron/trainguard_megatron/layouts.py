@@ -24,6 +24,9 @@ _NEED_CHUNKS = (
     "overlap_param_gather_with_optimizer_step",
 )
 _MOST_CHUNKS = 10
+_FEW_EDITS = 3
+# An expert that is narrower than this is not split by tensor parallelism.
+_WIDE_EXPERT = 4096
 # Context parallelism leaves at least this many tokens of a sequence to each rank.
 _FEWEST_TOKENS = 2048
 # With these, the user has placed the layers on the stages, so the pipeline stays as it is.
@@ -87,7 +90,9 @@ class _Layouts:
             edits = self._grid_edits(parallel) + pipeline_edits
             multiple = parallel.pipeline if parallel.chunks > 1 else 1
             for sharding, more in self._shardings(parallel, offload):
-                if edits or more:
+                # A distributed optimizer is never worse, unless the aim is the smallest edit.
+                is_dominated = not sharding.stage and parallel.data > 1 and len(edits) > _FEW_EDITS
+                if (edits or more) and not is_dominated:
                     yield Choice(
                         edits + more, {"parallel": parallel, "sharding": sharding}, multiple
                     )
@@ -168,7 +173,9 @@ class _Layouts:
         if experts is None:
             yield 1, own or tensor
             return
-        for split in sorted({1, own or tensor}):
+        is_unchanged = (own or tensor) == self._parallel.expert_tensor
+        splits = {1, own or tensor} if is_unchanged or experts.ffn >= _WIDE_EXPERT else {1}
+        for split in sorted(splits):
             if stage_ranks % split == 0 and experts.ffn % split == 0:
                 for size in _divisors(math.gcd(experts.number, stage_ranks // split), stage_ranks):
                     # Splitting an expert pays only after the experts have been spread out.

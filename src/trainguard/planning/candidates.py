@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+from trainguard.cost.time.compute import parameters_of_layers
 from trainguard.cost.workload import Parallel, Sharding, Workload
 from trainguard.model.edits import Edit
 from trainguard.model.files import InputError
@@ -50,9 +51,7 @@ class Split:
         choices = [Choice((), {})]
         for part in self._space.parts:
             choices += part.recomputation(self.workload) if part.recomputation else ()
-        return sorted(
-            choices, key=lambda each: _amount(self.workload._replace(**each.fields or {}))
-        )
+        return sorted(choices, key=lambda each: _amount(self.workload, each.fields or {}))
 
     def sketch(self, micro_batch: int, level: int) -> Workload:
         """Return the workload without building its state again, which its time does not need."""
@@ -119,6 +118,9 @@ class Space:
         present = self.present.micro_batch or 1
         if not self._may_change_batch:
             return [present]
+        # More sequences that are each split further gain nothing over fewer that are split less.
+        if _parallel(workload).context > _parallel(self.present).context:
+            return [1]
         most = _MOST_TOKENS * _parallel(workload).context // (workload.seq_len or 1)
         sizes = (*_MICRO_BATCHES, max(1, self.global_batch // _parallel(workload).data))
         return sorted({1, present, *(size for size in sizes if size <= most)})
@@ -130,13 +132,16 @@ class Space:
         return remarks
 
     def _splits(self, choices: Iterable[Choice]) -> Iterator[Split]:
+        capacity = self._launch.gpu.value.capacity_bytes or 0
         # A plugin's generator stops at the first value that is not known.
         with contextlib.suppress(NotKnown):
             for choice in choices:
                 workload = self._workload_of(choice)
-                if workload and self._obstacle and _holding(workload) != _holding(self.present):
+                if workload is None or least_state_bytes(workload) > capacity:
                     continue
-                if workload and (split := Split(self, workload, choice)).micro_batches:
+                if self._obstacle and _holding(workload) != _holding(self.present):
+                    continue
+                if (split := Split(self, workload, choice)).micro_batches:
                     yield split
 
     def _workload_of(self, choice: Choice) -> Workload | None:
@@ -174,6 +179,18 @@ def _holding(workload: Workload) -> tuple[bool, bool, bool]:
     return sharding.stage > 0, bool(state and state.gathering), sharding.offload_optimizer
 
 
-def _amount(workload: Workload) -> tuple[bool, int, bool]:
-    layers = workload.recompute or 0
-    return layers is True, int(layers), bool(workload.recompute_attention)
+def _amount(workload: Workload, fields: Mapping[str, Any]) -> tuple[bool, int, bool]:
+    layers = fields.get("recompute", workload.recompute) or 0
+    attention = fields.get("recompute_attention", workload.recompute_attention)
+    return layers is True, int(layers), bool(attention)
+
+
+def least_state_bytes(workload: Workload) -> float:
+    """Return a lower bound for what a GPU holds of the model. It takes only microseconds."""
+    model, state, parallel = workload.model, workload.state, _parallel(workload)
+    if not (model and state and model.shape_known) or workload.lora:
+        return 0
+    dense, experts = parameters_of_layers(model)
+    held = dense / parallel.tensor + experts / parallel.expert / parallel.expert_tensor
+    shares = state.weights, state.gradients, state.optimizer
+    return held / parallel.pipeline * sum(each.bytes / each.ranks for each in shares)

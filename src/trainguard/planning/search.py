@@ -18,7 +18,7 @@ from trainguard.cost.workload import Parallel, Sharding, Workload
 from trainguard.model.edits import Edit
 from trainguard.model.findings import Finding
 from trainguard.model.launch import Launch
-from trainguard.planning.candidates import Describe, Space, Split, on_more_gpus
+from trainguard.planning.candidates import Describe, Space, Split, least_state_bytes, on_more_gpus
 from trainguard.planning.verification import Verifier
 
 MOST_LAYOUTS = 5
@@ -27,6 +27,8 @@ _NOTABLE_GAIN = 1.02
 SAFER_SHARE = 0.8
 # The search gives up after this many layouts have been turned down when they were read again.
 _MOST_REJECTIONS = 30
+# On more nodes, it tries only this many of the splits that hold the least state.
+_MOST_LEAN_SPLITS = 40
 # It suggests at most this many times the present nodes.
 MOST_GROWTH = 64
 _GROWTH_IN_HALVES = (3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
@@ -213,5 +215,6 @@ def _smallest_growth(space: Space, network: Network) -> Growth | None:
 
 
 def _first_that_fits(splits: Sequence[Split], network: Network) -> Workload | None:
+    splits = sorted(splits, key=lambda split: least_state_bytes(split.workload))[:_MOST_LEAN_SPLITS]
     leanest = (split.sketch(*each).with_layout() for split in splits for each in split.leanest())
     return next((each for each in leanest if fit_of(each, network.gpu).verdict == FITS), None)

@@ -96,16 +96,21 @@ def layer_parameters(model: Model, sparse: bool) -> tuple[int, int]:
     return elements(tensors) - in_experts, in_experts
 
 
+@functools.lru_cache(maxsize=64)
+def parameters_of_layers(model: Model) -> tuple[int, int]:
+    """Return the parameters of all layers outside their experts, and those inside them."""
+    counts = [layer_parameters(model, model.is_sparse(layer)) for layer in range(model.layers)]
+    return sum(dense for dense, _ in counts), sum(in_experts for _, in_experts in counts)
+
+
 def flops_per_token(model: Model, seq_len: int, *, frozen: bool) -> float:
     """Count the forward and backward pass, with causal attention and without recomputation."""
     passes = 2 if frozen else 3
     if not model.shape_known:
         return 2 * passes * model.parameter_count()
-    active: float = model.vocab * model.hidden
     routed = model.experts.top_k / model.experts.number if model.experts else 0
-    for layer in range(model.layers):
-        dense, in_experts = layer_parameters(model, model.is_sparse(layer))
-        active += dense + in_experts * routed
+    dense, in_experts = parameters_of_layers(model)
+    active = model.vocab * model.hidden + dense + in_experts * routed
     attention = model.layers * seq_len * model.heads * (model.head_dim + model.value_dim)
     return 2 * passes * active + 3 * attention
 

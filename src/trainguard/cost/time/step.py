@@ -13,8 +13,8 @@ from trainguard.cost.time.compute import (
     Work,
     flops_per_token,
     head_passes,
-    layer_parameters,
     layer_passes,
+    parameters_of_layers,
 )
 from trainguard.cost.time.rates import Rates
 from trainguard.cost.workload import Parallel, Sharding, Workload
@@ -207,11 +207,8 @@ class _Step:
         """Return the parameters of one GPU before any sharding: the dense ones, and the experts."""
         model, parallel = self.model, self.parallel
         tables = 1 if model.tied or parallel.pipeline > 1 else 2
-        dense, experts = float(tables * model.vocab * model.hidden), 0.0
-        for sparse, share in self.kinds:
-            outside, inside = layer_parameters(model, sparse)
-            dense += self.layers * share * outside
-            experts += self.layers * share * inside
+        dense, experts = (each * self.layers / model.layers for each in parameters_of_layers(model))
+        dense += tables * model.vocab * model.hidden
         return dense / parallel.tensor, experts / parallel.expert / parallel.expert_tensor
 
     def _layer(self) -> tuple[float, float]:
