@@ -202,6 +202,13 @@ def test_the_batch_stays_as_it_is_where_two_files_disagree_about_it(folder):
     assert {each["micro_batch"] for each in layouts} == {8}
 
 
+def test_a_layout_is_not_confirmed_if_a_setting_was_not_read(folder):
+    script = f"{jobs.torchrun(1)} train.py {jobs.TRAINER_FLAGS} --config more.yaml\n"
+    launch = set_up(folder, {"job.sh": script, "more.yaml": "layers: 4\n"})
+    found = answer("plan", *launch)
+    assert not found["layouts"] and found["not_checked"] and run("plan", *launch)[0] == 1
+
+
 def test_nothing_is_offered_for_a_method_whose_memory_is_not_counted(folder):
     launch = set_up(folder, {"job.sh": "trl dpo --config r.yaml\n", "r.yaml": TRL})
     status, text = run("plan", *launch)

@@ -17,7 +17,7 @@ DDP = "distributed_type: MULTI_GPU\nmixed_precision: bf16\nnum_processes: 8\n"
 def plan_and_rehearse(folder, files, stack, *options):
     write_files(folder, files)
     found = jobs.answer("plan", "job.sh", "--gpus-per-node", "8", *options)
-    assert found["present"]["verdict"] == "does not fit"
+    assert found["present"]["verdict"] != "fits" and found["layouts"]
     jobs.apply(found["diff"])
     script = (folder / "job.sh").read_text()
     report = rehearsed.rehearse(

@@ -35,6 +35,8 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
         # A tool may set this field from a key with another meaning.
         if checkpointing and dest_of(checkpointing.name) == "gradient_checkpointing":
             wanted = not workload.recompute
+            if wanted and not checkpointing.known:  # saying that it is off removes the doubt
+                yield Choice([edit_of(launch, checkpointing, False)], {"recompute": False})
             if wanted or checkpointing.raw is True:
                 yield Choice([edit_of(launch, checkpointing, wanted)], {"recompute": wanted})
 

@@ -51,7 +51,9 @@ class Split:
         choices = [Choice((), {})]
         for part in self._space.parts:
             choices += part.recomputation(self.workload) if part.recomputation else ()
-        return sorted(choices, key=lambda each: _amount(self.workload, each.fields or {}))
+        # A plugin may spell out the present amount. Its choice then replaces the empty one.
+        by_amount = {_amount(self.workload, each.fields or {}): each for each in choices}
+        return [by_amount[amount] for amount in sorted(by_amount)]
 
     def sketch(self, micro_batch: int, level: int) -> Workload:
         """Return the workload without building its state again, which its time does not need."""

@@ -20,7 +20,7 @@ from trainguard.cost.time.rates import Rates
 from trainguard.cost.workload import Parallel, Sharding, Workload
 
 # Measured over estimated time, from the 10th to the 90th percentile of the published runs.
-SPREAD = (0.82, 1.36)
+SPREAD = (0.83, 1.36)
 # What the collectives of tensor parallelism, and the work around each micro-batch, add to the
 # host's time, in layers.
 _TENSOR_LAUNCHES, _MICRO_BATCH_LAUNCHES = 0.2, 1
