@@ -45,6 +45,8 @@ def patched(folder, script, *edits, files=None, name="job.sh", tool=("patch", "-
         (f'N=${{N:-2}}\n{RUN} --size="$N"\n', f'N=${{N:-4}}\n{RUN} --size="$N"\n'),
         (f"A=2\nexport N=$A\n{RUN} --size ${{N}}\n", f"A=4\nexport N=$A\n{RUN} --size ${{N}}\n"),
         (f"N=1\nN=2\n{RUN} --size $N\nN=3\n", f"N=1\nN=4\n{RUN} --size $N\nN=3\n"),
+        (f"N=$(echo 2)\n{RUN} --size $N\n", f"N=$(echo 2)\n{RUN} --size 4\n"),
+        (f'export C="{RUN} --size 2"\n$C\n', f'export C="{RUN} --size 4"\n$C\n'),
         (f"{RUN} --size $((1 + 1))\n", f"{RUN} --size 4\n"),
         (f"{RUN} --size \\\n  2\n", f"{RUN} --size \\\n  4\n"),
         (f"\ufeffN=2\r\nM=2\r\n{RUN} --size $M\r\n", f"\ufeffN=2\r\nM=4\r\n{RUN} --size $M\r\n"),

@@ -53,6 +53,7 @@ LAUNCHES = {
     "torchrun with DDP": {"job.sh": f"{jobs.torchrun(2)} train.py {jobs.TRAINER_FLAGS}\n"},
     "accelerate with flags": {
         "job.sh": "accelerate launch --multi_gpu --num_processes 8 --mixed_precision bf16 "
+        "--gradient_accumulation_steps 2 "
         f"train.py {jobs.TRAINER_FLAGS}\n"
     },
     "DDP": {"job.sh": WITH_CONFIG, "a.yaml": f"{ACCELERATE}distributed_type: MULTI_GPU\n"},
@@ -186,6 +187,8 @@ def test_offload_is_the_last_resort_and_respects_the_jobs_host_memory(folder):
     limited = f"{jobs.slurm(1)}#SBATCH --mem=256G\n{files['job.sh']}"
     found = answer("plan", *set_up(folder, files | {"job.sh": limited}, jobs.LLAMA_70B))
     assert not found["layouts"] and found["nodes_needed"] > 1
+    status, text = run("plan", *set_up(folder, files, jobs.llama(126, 16384, 53248, 128)))
+    assert status == 1 and "It would fit on" in text
 
 
 def test_an_optimizer_that_needs_whole_matrices_is_not_sharded(folder):

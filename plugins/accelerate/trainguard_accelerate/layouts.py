@@ -19,12 +19,17 @@ from trainguard_accelerate.sections import (
     uses_deepspeed,
 )
 
+_ACCUMULATION = "gradient_accumulation_steps"
 _PER_LAYER = "TRANSFORMER_BASED_WRAP"
 
 
-def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
-    if ACCELERATE not in launch or uses_deepspeed(launch) or caller_arguments(launch).fsdp:
-        return None
+def search_space(launch: Launch, workload: Workload) -> SearchSpace:
+    def batch_edits(wanted: Workload) -> list[Edit]:
+        """If the launcher also has the accumulation, it must agree with the program."""
+        option = launch[ACCELERATE].setting(_ACCUMULATION)
+        if not option.given or option.raw == "auto" or wanted.micro_batch == workload.micro_batch:
+            return []
+        return launcher_edits(launch, "deepspeed_config", {_ACCUMULATION: wanted.accumulation})
 
     def recomputation(_: Workload) -> Iterator[Choice]:
         if FSDP not in launch:
@@ -35,7 +40,11 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
             edits = _fsdp_edits(launch, activation_checkpointing=not is_on)
             yield Choice(edits, {"recompute": not is_on})
 
-    return SearchSpace(_splits(launch, offload=False), _splits(launch, offload=True), recomputation)
+    if uses_deepspeed(launch) or caller_arguments(launch).fsdp:
+        return SearchSpace(batch_edits=batch_edits)
+    return SearchSpace(
+        _splits(launch, offload=False), _splits(launch, offload=True), recomputation, batch_edits
+    )
 
 
 def _fsdp_edits(launch: Launch, **fields: Any) -> list[Edit]:
@@ -50,7 +59,10 @@ def _splits(launch: Launch, *, offload: bool) -> Iterator[Choice]:
     elif "trainer" in launch.sections:  # a loop of the user's own may not work under FSDP
         version = 2 if _has_mature_fsdp2(launch) else 1
         edits = _switch_to_fsdp(launch, version)
-        yield from _zero_choices(launch, offload)
+        if launch.versions.text("deepspeed"):
+            yield from _zero_choices(launch, offload)
+        elif offload and launch.versions.installation.hidden:  # the job may have it, or may not
+            yield from (*_zero_choices(launch, False), *_zero_choices(launch, True))
     else:
         return
     if offload or (FSDP in launch and launch[FSDP].cpu_offload.is_known_true()):
@@ -78,8 +90,6 @@ def _mode_edits(launch: Launch, mode: str) -> list[Edit]:
 
 def _zero_choices(launch: Launch, offload: bool) -> Iterator[Choice]:
     """Unlike FSDP, ZeRO keeps the gradients sharded while they accumulate."""
-    if not launch.versions.text("deepspeed"):
-        return
     for stage in (2, 3):
         options: dict[str, Any] = {"zero_stage": stage}
         if stage == 3:

@@ -29,11 +29,6 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace:
             is_fixed = path in config.written and config.written[path].raw != "auto"
             if is_fixed:
                 yield _key_edit(launch, path, value)
-        option = launch[ACCELERATE].setting(ACCUMULATION) if ACCELERATE in launch else None
-        if option and option.given and option.raw != "auto":
-            yield from launcher_edits(
-                launch, "deepspeed_config", {ACCUMULATION: wanted.accumulation}
-            )
 
     sharding = workload.sharding or Sharding()
     # A program with its own data loader may not take the micro-batch from the config.

@@ -39,17 +39,11 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
     if "megatron" in launch.sections:
         return None
 
-    def remarks(wanted: Workload) -> Iterator[str]:
-        uses_zero = wanted.state is not None and wanted.state.name.startswith("ZeRO")
-        if uses_zero and not ("deepspeed" in launch.sections or launch.versions.text("deepspeed")):
-            yield "This layout needs DeepSpeed, which was not found among the job's packages."
-
     return SearchSpace(
         _splits(launch, offload=False),
         _splits(launch, offload=True),
         recomputation,
         keeps_sharding=_own_optimizer(launch),
-        remarks=remarks,
     )
 
 

@@ -40,9 +40,14 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
             if wanted or checkpointing.raw is True:
                 yield Choice([edit_of(launch, checkpointing, wanted)], {"recompute": wanted})
 
-    # If another config disagrees with the program, the batch that must be kept is not certain.
-    is_contested = any(
-        setting and str(setting.raw) != str(size)
+    def remarks(wanted: Workload) -> Iterator[str]:
+        uses_zero = wanted.state is not None and wanted.state.name.startswith("ZeRO")
+        if uses_zero and not ("deepspeed" in launch.sections or launch.versions.text("deepspeed")):
+            yield "This layout needs DeepSpeed, which was not found among the job's packages."
+
+    # The batch must be set where it can be seen, and no other config may disagree about it.
+    is_uncertain = any(
+        setting is None or str(setting.raw) != str(size)
         for setting, size in ((micro, workload.micro_batch), (accumulation, workload.accumulation))
     )
     options = launch.get(MODEL_OPTIONS)
@@ -51,9 +56,10 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
         _fsdp_choices(launch, workload, offload=False),
         _fsdp_choices(launch, workload, offload=True),
         recomputation,
-        batch_edits if micro and accumulation else None,
-        keeps_micro_batch=objective not in _ADDITIVE_OBJECTIVES or is_contested,
+        batch_edits,
+        keeps_micro_batch=objective not in _ADDITIVE_OBJECTIVES or is_uncertain,
         keeps_sharding=_obstacle_to_sharding(launch, workload),
+        remarks=remarks,
     )
 
 

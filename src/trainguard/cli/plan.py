@@ -203,15 +203,17 @@ class _Report:
             batch = "the same global batch" if same else f"a global batch of {growth.global_batch}"
             lines.append(
                 f"It would fit on {growth.nodes} nodes, with {batch}, for example as "
-                f"{_name_of(growth.workload)}, with {growth.workload.accumulation} x "
-                f"{counted(growth.workload.micro_batch or 1, 'sequence')} on each replica."
+                f"{_name_of(growth.workload)}, with a micro-batch of {growth.workload.micro_batch} "
+                f"and {counted(growth.workload.accumulation or 1, 'accumulation step')}."
             )
         elif not found.layouts:
             lines.append(
                 f"Up to {nodes * MOST_GROWTH} nodes would not help. Consider shorter sequences, a "
                 "fused loss, or LoRA."
             )
-        return lines + (self._comparison() if found.layouts else [])
+        if found.layouts:
+            return lines + self._comparison()
+        return lines + [f"Not checked: {shown(reason)}." for reason in found.doubts]
 
     def _comparison(self) -> list[str]:
         found = self.plan

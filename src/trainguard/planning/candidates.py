@@ -107,8 +107,8 @@ class Space:
         return list(self._splits([Choice((), {}, multiple)])) + list(self._splits(others))
 
     @functools.cached_property
-    def offloads(self) -> list[Split]:
-        return list(self._splits(choice for part in self.parts for choice in part.offloads))
+    def last_resorts(self) -> list[Split]:
+        return list(self._splits(choice for part in self.parts for choice in part.last_resorts))
 
     def grown(self, workload: Workload, global_batch: int) -> Space:
         """Return the layouts of the same launch on the GPUs of a larger workload."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from trainguard.cost.collect import describe
 from trainguard.cost.collectives.network import Network
@@ -12,7 +12,7 @@ from trainguard.cost.units import show_bytes
 from trainguard.cost.workload import Workload
 from trainguard.model.edits import Edit
 from trainguard.model.launch import Launch
-from trainguard.model.settings import NotKnown
+from trainguard.model.settings import NOWHERE, NotKnown
 from trainguard.planning.candidates import Candidate, Space, Split
 from trainguard.planning.verification import Verified, Verifier
 from trainguard.util.wording import listed
@@ -22,7 +22,7 @@ _MOST_SPLITS, _MOST_VERIFICATIONS = 60, 6
 
 
 def smallest_fix(launch: Launch, workload: Workload) -> tuple[str, tuple[Edit, ...]] | None:
-    """Return a sentence and its edits, or None if no layout is known to fit with a margin.
+    """Return the fix and its edits, or None if no layout is known to fit with a margin.
 
     Among equally few edits, the fastest layout wins. Offload comes after every other layout.
     """
@@ -40,18 +40,25 @@ def smallest_fix(launch: Launch, workload: Workload) -> tuple[str, tuple[Edit, .
         )
         space, verifier = Space(launch, workload, described), Verifier(launch, workload, described)
         found = _smallest(space.splits, network, verifier)
-        found = found or _smallest(space.offloads, network, verifier)
+        found = found or _smallest(space.last_resorts, network, verifier)
     except NotKnown:
         return None
     if found is None:
         return None
-    action = listed([str(edit) for edit in found.edits])
-    sentence = (
-        f"{action[0].upper()}{action[1:]}. Each GPU then needs about "
-        f"{show_bytes(found.fit.total_bytes)}, with the same global batch. "
-        "`trainguard plan` compares more layouts."
-    )
-    return sentence, found.edits
+    sentences = [
+        *_in_words(found.edits),
+        f"Each GPU then needs about {show_bytes(found.fit.total_bytes)}, for the same batch.",
+        *space.remarks(found.workload),
+        "`trainguard plan` compares more layouts.",
+    ]
+    return " ".join(sentences), found.edits
+
+
+def _in_words(edits: Sequence[Edit]) -> Iterator[str]:
+    """Yield a sentence for each config file, and one for the command."""
+    for file in dict.fromkeys(edit.at.file for edit in edits):
+        actions = listed([str(each._replace(at=NOWHERE)) for each in edits if each.at.file == file])
+        yield f"In {file}, {actions}." if file else f"{actions[0].upper()}{actions[1:]}."
 
 
 def _smallest(splits: Sequence[Split], network: Network, verifier: Verifier) -> Verified | None:

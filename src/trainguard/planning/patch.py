@@ -129,6 +129,7 @@ class _ScriptEditor:
         self._facts = _facts_of(self._launches)
         self._original = self._launches[script.position]
         self._initial = self._facts
+        self._flags = [edit.name for edit in edits if edit.name.startswith("-")]
         self._goal = self._facts_after(edits)
 
     def _facts_after(self, edits: Sequence[Edit]) -> Facts:
@@ -160,6 +161,13 @@ class _ScriptEditor:
             changed = _differences(self._facts, facts)
             wrong = changed & _differences(facts, self._goal)
             own = {("variable", name) for name in proposal.variables}
+            # A script may export the variable in which it puts its command together.
+            own |= {
+                key[1:]
+                for key in wrong
+                if key[1] == "variable"
+                and any(flag in f"{self._facts.get(key)} {facts.get(key)}" for flag in self._flags)
+            }
             if (changed - wrong) & pending and all(key[1:] in own for key in wrong):
                 self.document, self._launches, self._facts = document, launches, facts
                 return True

@@ -100,7 +100,8 @@ def _with_assignment(
 ) -> Iterator[Proposal]:
     pattern = rf"(?m)^[^#\n]*?(?<![\w$-]){re.escape(name)}:?={_VALUE}"
     for found in list(re.finditer(pattern, text))[::-1][:_MOST_ASSIGNMENTS]:
-        yield from _with_value(text, found.span(1), value, (*variables, name))
+        if not re.search(r"\$\(|`", found[1]):  # a calculation is left for the user to reuse
+            yield from _with_value(text, found.span(1), value, (*variables, name))
 
 
 def _for_argument(script: Document, words: Sequence[Word], edit: Edit) -> Iterator[Proposal]:

@@ -6,6 +6,7 @@ the layouts are ordered by time, and only those at the front are looked at more 
 
 from __future__ import annotations
 
+import collections
 import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,9 @@ _NOTABLE_GAIN = 1.02
 # A safer layout needs at most this share of the tensor memory of the fastest.
 SAFER_SHARE = 0.8
 # The search gives up after this many layouts have been turned down when they were read again.
-_MOST_REJECTIONS = 30
+_MOST_REJECTIONS = 40
+# A split that was turned down is tried again this often, with another batch or recomputation.
+_MOST_RETRIES = 2
 # On more nodes, it tries only this many of the splits that hold the least state.
 _MOST_LEAN_SPLITS = 40
 # It suggests at most this many times the present nodes.
@@ -67,8 +70,8 @@ class Plan(NamedTuple):
 
     @property
     def doubts(self) -> tuple[str, ...]:
-        """The clauses that say why `layouts` are expected to fit, but are not known to."""
-        return self.layouts[0].workload.doubts if self.layouts else ()
+        """The clauses that say why the memory may differ from the estimate."""
+        return (self.layouts[0] if self.layouts else self.present).workload.doubts
 
 
 def plan(launch: Launch, workload: Workload, network: Network, describe: Describe) -> Plan:
@@ -83,15 +86,20 @@ def plan(launch: Launch, workload: Workload, network: Network, describe: Describ
     )
     if workload.omissions:  # the real job needs more than is counted, by an unknown amount
         return Plan(present, [], None, None, list(workload.omissions), space.remarks)
-    splits, growth = space.splits, None
+    splits, growth, objections = space.splits, None, None
     layouts = search.fastest(splits, MOST_LAYOUTS)
     if not layouts and not search.has_given_up:
         if not verifier.objections:
             growth = _smallest_growth(space, network)
-        splits = space.offloads
+        objections = list(verifier.objections)
+        splits = space.last_resorts
         layouts = search.fastest(splits, MOST_LAYOUTS)
     if not layouts:
-        return Plan(present, [], None, growth, list(verifier.objections), space.remarks)
+        # If only offload was turned down, the answer is that the job needs more nodes.
+        objections = list(verifier.objections) if objections is None else objections
+        return Plan(present, [], None, growth, objections, space.remarks)
+    if not layouts[0].fit.memory.host_bytes:
+        growth = None
     fewest = min(map(_flaws, layouts))
     layouts = [each for each in layouts if _flaws(each) == fewest]
     layouts = _without_marginal_gains(layouts, workload)
@@ -118,13 +126,13 @@ def _flaws(layout: Layout) -> tuple[int, int]:
 class _Search:
     def __init__(self, network: Network, verifier: Verifier) -> None:
         self._network, self._verifier = network, verifier
-        self._rejections = 0
+        self._rejected: collections.Counter[Split] = collections.Counter()
         self._seconds: dict[tuple[Split, int, int], float] = {}
         self._sizes: dict[tuple[Split, int, int], float] = {}
 
     @property
     def has_given_up(self) -> bool:
-        return self._rejections >= _MOST_REJECTIONS
+        return self._rejected.total() >= _MOST_REJECTIONS
 
     def fastest(
         self, splits: Sequence[Split], count: int, most_bytes: float = 2**63
@@ -153,7 +161,7 @@ class _Search:
             _, index, size, level = heapq.heappop(queue)
             split = splits[index]
             last_level = len(split.recomputation) - 1
-            if _kind_of(split.workload) in finished:
+            if _kind_of(split.workload) in finished or self._rejected[split] > _MOST_RETRIES:
                 continue
             if all(self._size(split, *each) > most_bytes for each in split.leanest()):
                 continue
@@ -181,7 +189,7 @@ class _Search:
     def _verified(self, split: Split, size: int, level: int, most_bytes: float) -> Layout | None:
         found = self._verifier.verify(split.candidate(size, level).edits)
         if found is None or found.fit.tensor_bytes > most_bytes:
-            self._rejections += 1
+            self._rejected[split] += 1
             return None
         time = step_time(found.workload, self._network)
         return Layout(found.workload, time, found.fit, found.edits, found.faults)

@@ -31,8 +31,8 @@ class SearchSpace(NamedTuple):
 
     # Other ways to divide the model and its state among the same GPUs.
     splits: Iterable[Choice] = ()
-    # Splits that use host memory. They are tried only if no other layout fits.
-    offloads: Iterable[Choice] = ()
+    # Splits that are tried only if no other layout fits, such as those that offload.
+    last_resorts: Iterable[Choice] = ()
     # Returns the other amounts of recomputation, the smallest first. Each must have `fields`.
     recomputation: Callable[[Workload], Iterable[Choice]] | None = None
     # Returns the edits that give the launch the workload's micro-batch and accumulation.

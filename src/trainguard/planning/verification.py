@@ -20,6 +20,8 @@ from trainguard.reading.edits import reread
 
 # The planner judges memory itself, and this rule asks the planner for its fix.
 _MEMORY_RULE = "gpu-memory"
+# For each GPU, if the job states no limit. Large nodes have 2 TiB for eight GPUs.
+_MOST_HOST_BYTES = 2**38
 
 
 class Verified(NamedTuple):
@@ -75,6 +77,8 @@ class Verifier:
         if fit.verdict != FITS:
             reasons = (*doubts, *workload.omissions, "the edited launch needs more memory")
             return self._object(reasons[0])
+        if launch.placement.memory_per_node is None and fit.memory.host_bytes > _MOST_HOST_BYTES:
+            return self._object("offload would need more host memory than a node usually has")
         faults = faults_of(launch) if edits else self.present_faults
         known = {(each.rule, each.severity) for each in self.present_faults}
         for fault in faults:
