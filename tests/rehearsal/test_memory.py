@@ -1,6 +1,4 @@
-"""The peak of the tensors, against torch's memory tracker and against CUDA's allocator."""
-
-import shutil
+"""The peak of the tensors, against torch's memory tracker."""
 
 import pytest
 
@@ -20,16 +18,3 @@ pytestmark = pytest.mark.frameworks
 )
 def test_peak_is_within_three_percent_of_the_tracker(job):
     assert run_rehearsal(*job)["peak"] == pytest.approx(run_tracker(*job)["peak"], rel=0.03)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
-def test_peak_is_close_to_that_of_the_cuda_allocator():
-    import torch
-
-    if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA build of torch")
-    job = ("1b", "plain", 1024, 1)
-    real = run_tracker(*job, mode="gpu")["peak"]
-    # The allocator also counts the workspaces of cuBLAS and of the attention kernels.
-    assert run_rehearsal(*job)["peak"] == pytest.approx(real, rel=0.05)

@@ -131,7 +131,9 @@ def test_gloo_program_is_not_failed_for_gpus_that_it_never_asked_for():
         model = DDP(net().to("cuda" if torch.cuda.is_available() else "cpu"))
         step(model, adam(model))
     """
-    require_pass(rehearse_case(body, "small-cpu"))
+    result = rehearse_case(body, "small-cpu")
+    require_pass(result)
+    assert "With GPUs it would stop" in result.not_checked["exception"]
     assert outcome(rehearse_case(body, "small-cpu", gpu=H100)) == "failed"
 
 

@@ -1,6 +1,6 @@
-"""A Llama job that runs under a rehearsal, under torch's memory tracker, or on a real GPU.
+"""A Llama job that runs under a rehearsal or under torch's memory tracker.
 
-    tracked_job.py {rehearsal,tracker,gpu} {fsdp2,plain} CONFIG_JSON WORLD_SIZE TOKENS
+    tracked_job.py {rehearsal,tracker} {fsdp2,plain} CONFIG_JSON WORLD_SIZE TOKENS
 
 It prints one line of JSON: CPU seconds without imports, the resident memory, and the tensors' peak.
 """

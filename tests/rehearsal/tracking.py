@@ -16,8 +16,8 @@ def _arguments(mode, model, parallelism, tokens, world_size):
     return (mode, parallelism, json.dumps(CONFIGS[model]), str(world_size), str(tokens))
 
 
-def run_tracker(model, parallelism, tokens, world_size, mode="tracker"):
-    command = [sys.executable, JOB, *_arguments(mode, model, parallelism, tokens, world_size)]
+def run_tracker(model, parallelism, tokens, world_size):
+    command = [sys.executable, JOB, *_arguments("tracker", model, parallelism, tokens, world_size)]
     done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(done.stdout.splitlines()[-1])
 

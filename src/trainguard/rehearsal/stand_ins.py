@@ -18,7 +18,7 @@ from trainguard.rehearsal.rank.checkpoints import write_empty_safetensors
 from trainguard.rehearsal.rank.computing import not_computed
 from trainguard.rehearsal.rank.frames import user_place
 from trainguard.rehearsal.rank.loops import Loop, shorten_loops_in
-from trainguard.rehearsal.rank.patching import always, nothing, provide_module, wrap
+from trainguard.rehearsal.rank.patching import always, nothing, wrap
 from trainguard.rehearsal.rank.progress import enter_phase
 from trainguard.rehearsal.rank.state import Unsupported, rank, refuse
 from trainguard.rehearsal.rank.updates import updates
@@ -32,7 +32,6 @@ __all__ = [
     "always",
     "declare_replicas",
     "enter_phase",
-    "has_gpus",
     "is_full_size",
     "job",
     "not_computed",
@@ -41,11 +40,9 @@ __all__ = [
     "note_out_of_memory_is_caught",
     "nothing",
     "optimizer_step",
-    "provide_module",
     "refuse",
     "scratch_folder",
     "shorten_loops_in",
-    "steps_taken",
     "whole_epochs",
     "wrap",
     "write_empty_safetensors",
@@ -56,18 +53,9 @@ def job() -> Job:
     return rank.job
 
 
-def has_gpus() -> bool:
-    """Whether the program is told that it has GPUs."""
-    return rank.plan.has_gpus
-
-
 def all_ranks_live() -> bool:
     """Whether every rank runs. If not, a check that needs each rank's true data must be skipped."""
     return rank.all_live
-
-
-def steps_taken() -> int:
-    return rank.steps
 
 
 def scratch_folder() -> str:

@@ -47,7 +47,7 @@ def _write_weights(model_class: Any, config: Any) -> str:
     with torch.device("meta"):
         model = model_class(copy.deepcopy(config))
     stated = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
-    dtype = stated if stated in _TYPE_NAMES else torch.float32
+    dtype: Any = stated if stated in _TYPE_NAMES else torch.float32
     shapes = {
         name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()
     }

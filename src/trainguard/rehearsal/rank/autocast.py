@@ -20,7 +20,8 @@ _FLOAT32 = """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rs
     sum.dim_IntList linalg_vector_norm norm.Scalar norm.ScalarOpt_dim upsample_nearest2d
     upsample_bilinear2d upsample_bicubic2d""".split()  # noqa: SIM905
 _AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-_libraries = []
+# A kernel stays registered only while its library exists.
+_libraries: list[Any] = []
 
 
 def _widen(tensor: torch.Tensor) -> torch.Tensor:

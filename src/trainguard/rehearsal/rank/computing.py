@@ -239,7 +239,7 @@ def _has_no_storage(tags: list[Tag]) -> bool:
 
 
 def _creates_real(operator: Operator, kwargs: dict[str, Any]) -> bool:
-    return operator.takes_shape_only and kwargs.get("device") == CPU
+    return bool(operator.takes_shape_only and kwargs.get("device") == CPU)
 
 
 def _run_without_storage(

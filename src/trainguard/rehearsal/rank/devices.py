@@ -176,7 +176,7 @@ def _from_data(original: Any, *args: Any, **kwargs: Any) -> Any:
     data = args[0] if args else kwargs.get("data", kwargs.get("obj"))
     device = kwargs.pop("device", None)
     if device is None and len(args) == 3 and original.__name__ == "as_tensor":
-        args, device = args[:2], args[2]
+        device, args = args[-1], args[:2]
     if device is None and not isinstance(data, torch.Tensor):
         device = _default_device()
     kwargs.pop("pin_memory", None)

@@ -167,7 +167,7 @@ def _doubt_about_frames(error: BaseException, frames: _Frames) -> str | None:
     if any(each.f_code.co_name == "<module>" for each, _ in outside_user_code):
         return "a library cannot be loaded here, and it may load in the job's environment"
     in_shape_inference = re.match(r"torch\._(meta_registrations|refs|decomp|prims)", module)
-    if in_shape_inference and not isinstance(error, (RuntimeError, IndexError, ValueError)):
+    if in_shape_inference and not (isinstance(error, RuntimeError) or _is_deliberate(frame, error)):
         return "torch could not find the shapes of an operator without running it"
     if re.match(r"torch\.(jit|onnx|export|_export|fx|_subclasses|_dynamo|_inductor)\b", module):
         return "it traces the model, which the stand-ins may prevent"

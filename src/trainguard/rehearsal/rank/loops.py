@@ -185,8 +185,10 @@ def _remaining(iterator: Any, done: int) -> int | None:
         known = [count for count in counts if count is not None]
         return min(known, default=None) if len(known) == len(counts) else None
     if isinstance(iterator, types.GeneratorType):
-        is_iter_method = iterator.gi_frame and iterator.gi_code.co_name == "__iter__"
-        iterator = iterator.gi_frame.f_locals.get("self") if is_iter_method else None
+        frame = iterator.gi_frame
+        iterator = (
+            frame.f_locals.get("self") if frame and frame.f_code.co_name == "__iter__" else None
+        )
     try:
         left = len(iterator) - done
     except Exception:  # A loader over a stream has no length, and may say so in any way.

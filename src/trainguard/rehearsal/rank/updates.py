@@ -118,9 +118,12 @@ def _left_out() -> list[Fault]:
     stepping = next((record for record in updates.optimizers if record.steps), None)
     if stepping is None:
         return []
-    omitted, unstepped, detached, unused = [], [], [], []
+    omitted: list[Watched] = []
+    unstepped: list[Watched] = []
+    detached: list[Watched] = []
+    unused: list[Watched] = []
     for known in weights.weights.all:
-        parameter, owner = known.parameter(), known.owner and known.owner()
+        parameter, owner = known.parameter(), known.owner() if known.owner else None
         if known.was_written or not known.history.after_step:
             continue
         if known.is_empty or (parameter is not None and not parameter.requires_grad):

@@ -71,7 +71,9 @@ def invent(result: torch.Tensor, operator: str = "", args: Any = ()) -> int:
     count = result.numel()
     if result.dtype == torch.int64 and count <= _INTEGERS and (choices := _choices(operator, args)):
         # Every choice is taken in turn, so that the experts of a MoE layer are evenly loaded.
-        order = torch.arange(count, device=CPU)
+        # Ranks with other data start elsewhere, so that with few tokens they use other experts.
+        first = sum(rank.report.data_position or ())
+        order = torch.arange(first, first + count, device=CPU)
         if operator in _CHOOSING_OPERATORS and operator != "multinomial":
             choices = max(args[0].numel() // max(count, 1), 1)
         result.copy_(order.remainder_(choices).view(result.shape))

@@ -78,6 +78,11 @@ class Rehearsal:
                 or on_cpu.result.steps > first.result.steps
                 or (on_cpu.crash and not first.crash)
             ):
+                if first.crash:
+                    on_cpu.result.not_checked["exception"] = (
+                        "the launch names no GPU, so the program ran on the CPU. With GPUs it "
+                        f"would stop at {first.crash.place}. {first.crash.message.splitlines()[0]}"
+                    )
                 first = on_cpu
             else:
                 self._plan = plan

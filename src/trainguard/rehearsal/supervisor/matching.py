@@ -45,7 +45,8 @@ class Matcher:
             if not same_name or theirs.arguments != post.arguments:
                 what = "with different arguments" if same_name else "that do not match"
                 headline = f"The ranks call collectives {what}, so the job hangs or crashes."
-                return self.hang(headline, {each: call_of(posts[each]) for each in posts})
+                calls = {each: call_of(posts[each]) for each in posts}
+                return self.hang(headline, calls, new_line_first=not same_name)
             # Nodes are alike, so a rank on another node shows what its twin on this one does.
             if post.gpu and post.gpu == theirs.gpu and (other - rank) % self.ranks_per_node:
                 return self._same_gpu(post, (min(rank, other), max(rank, other)))
@@ -86,7 +87,9 @@ class Matcher:
                 return {rank: call_of(post) for rank, post in posts.items()}
         return {}
 
-    def hang(self, headline: str, positions: dict[int, tuple[Place, str]]) -> Fault:
+    def hang(
+        self, headline: str, positions: dict[int, tuple[Place, str]], new_line_first: bool = True
+    ) -> Fault:
         """`positions` has each rank's line, and what the rank does there."""
         lines = [headline]
         for rank, (place, action) in sorted(positions.items()):
@@ -99,7 +102,7 @@ class Matcher:
             # others, the most deeply nested is the most likely to stand under a condition, and
             # the earlier line is the one that a rank has stayed behind at.
             place = positions[rank][0]
-            is_new = all(place not in seen for seen in self._places.values())
+            is_new = new_line_first and all(place not in seen for seen in self._places.values())
             text = _source(place)
             return bool(place.file), is_new, len(text) - len(text.lstrip()), -(place.line or 0)
 

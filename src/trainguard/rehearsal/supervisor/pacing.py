@@ -13,7 +13,7 @@ _CHEAP_STEPS, _WHOLE_PROGRAM_STEPS = 10, 64
 _UNKNOWN_LENGTH_STEPS = 200
 _CHEAP_COST, _PATIENT_COST = 3.0, 15.0
 # Growing memory is followed this far, to see whether it runs out or levels off.
-_GROWTH_ITERATIONS, _GROWTH_COST = 256, 20.0
+_GROWTH_ITERATIONS, _GROWTH_COST = 256, 10.0
 # Ranks whose epochs are longer run this many of their further batches.
 _UNEVEN_ITERATIONS = 2
 

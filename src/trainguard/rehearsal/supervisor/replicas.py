@@ -54,7 +54,8 @@ def find_drift(first: Report, second: Report, can_run_longer: bool) -> Fault | N
     if len(averaged) > 1 and len(averaged) >= 0.8 * len(plain):
         cause = "The gradients are averaged, but the ranks start or update differently."
         return fault(averaged, cause, True)
-    if not drifted or second.saves or "exchanges_tensors" in traits:
+    each_saves = {save.path for save in second.saves} - {save.path for save in first.saves}
+    if not drifted or each_saves or "exchanges_tensors" in traits:
         return None  # They may be the shards of one model, or models that are meant to differ.
     beside_wrapped = len(plain) < len(pairs)
     looks_parallel = beside_wrapped or "distributed_sampler" in traits
