@@ -65,11 +65,9 @@ def speed(folder):
         print(f"{name}, cold: {ours * 1e3:.0f} ms, {theirs / ours:.0f} times less")
 
 
-def published_workloads(folder):
-    """Yield each run that reports its memory or has failed, with its workload and its GPU."""
-    for row in published_runs.rows():
-        if row["status"] == "ok" and not (row["peak_allocated_bytes"] or row["peak_other_bytes"]):
-            continue
+def workloads_of(runs, folder):
+    """Yield each run with its workload and its GPU, or with None if it cannot be described."""
+    for row in runs:
         try:
             script = published_runs.launch_of(row, folder)
             (launch,) = read_launches(script, **published_runs.cluster_of(row))
@@ -85,7 +83,12 @@ def allocation_error(row, workload):
 
 def published(folder):
     errors, verdicts = collections.defaultdict(list), collections.defaultdict(collections.Counter)
-    for row, workload, gpu in published_workloads(folder):
+    runs = [
+        row
+        for row in published_runs.rows()
+        if row["status"] != "ok" or row["peak_allocated_bytes"] or row["peak_other_bytes"]
+    ]
+    for row, workload, gpu in workloads_of(runs, folder):
         verdicts[row["source"], row["status"]][workload and fit_of(workload, gpu).verdict] += 1
         if workload and row["peak_allocated_bytes"]:
             size = "8 GiB or more" if row["peak_allocated_bytes"] >= REAL_SIZE_BYTES else "smaller"

@@ -28,11 +28,9 @@ def _trainer_job(pick, flags, files):
     flags += f" --per_device_train_batch_size {pick([1, 2, 4])}"
     flags += f" --gradient_accumulation_steps {pick([1, 1, 2])}"
     flags += pick(["", " --gradient_checkpointing"]) + pick(["", "", " --optim adamw_torch"])
-    script = f"{jobs.torchrun(pick([2, 4, 8, 8, 32]))} {_TRAINER} {flags} -- model {length}"
+    script = f"{jobs.torchrun(pick([2, 4, 8, 8, 32]))} {_TRAINER} {flags} --seed 1 model {length}"
     files = {"model/config.json": json.dumps(model), **files}
-    return Job(
-        script.replace(" -- ", " --seed 1 "), files, ("--model", "model", "--seq-len", length)
-    )
+    return Job(script, files, ("--model", "model", "--seq-len", length))
 
 
 def fsdp1_job(seed):

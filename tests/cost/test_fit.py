@@ -221,3 +221,10 @@ def test_syncing_each_batch_keeps_no_whole_gradients():
     config = '{"gradient_accumulation_kwargs":{"sync_each_batch":true}}'
     synced = memory(f"{program} --accelerator_config {config}")["tensor_bytes"]
     assert memory(program)["tensor_bytes"] > synced + 10 * GIB
+
+
+@pytest.mark.parametrize(("batch", "verdict"), [(1, "fits"), (4, None), (128, "does not fit")])
+def test_a_verdict_must_hold_with_and_without_a_saving_that_is_unknown(batch, verdict, folder):
+    flags = f'--per_device_train_batch_size {batch} --gradient_checkpointing "$(cat /absent)"'
+    (folder / "job.sh").write_text(f"{' '.join(torchrun(SHARDED))} {flags}\n")
+    assert run_json("estimate", "memory", "job.sh", "--gpu", "h100")["verdict"] == verdict

@@ -249,6 +249,9 @@ def test_the_rule_on_megatron():
         (None, "70b", "warning"),
         (PLAIN_SCRIPT + "model.requires_grad_(False)", "70b", "note"),
         (PLAIN_SCRIPT + "from utils import prepare", "70b", "warning"),
+        (None, "70b --peft_type lora", "note"),
+        (None, "70b --use_peft false --run_name no-lora", "warning"),
+        (PLAIN_SCRIPT + "import peft", "70b --use_peft", "warning"),
         (PLAIN_SCRIPT, "70b --use_peft", "warning"),
         (PLAIN_SCRIPT, "70b --optim galore_adamw", "warning"),
         (PLAIN_SCRIPT, "70b --optim paged_adamw_32bit", "warning"),
@@ -256,7 +259,7 @@ def test_the_rule_on_megatron():
         (PLAIN_SCRIPT + "if args.do_train: pass", "70b --do_train", "error"),
         (PLAIN_SCRIPT, "8b", "warning"),  # loaded in 16 bits, its state would fit
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_an_error_needs_proof_that_everything_trains(script, flags, expected, folder):
     if script:

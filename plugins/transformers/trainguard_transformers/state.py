@@ -21,6 +21,7 @@ from trainguard_transformers.training_program import HALF_TYPES, TrainingProgram
 
 # In a program or its arguments, these suggest that it shards the model by itself.
 _OWN_ENGINE = r"(?i)deepspeed|fsdp|fully_?shard|lightning|megatron|colossalai"
+_OWN_PARALLEL_FLAG = r"--.*(zero.?stage|(tensor|model|pipeline).?parallel|[tp]p.size)"
 # A Trainer script often only asks whether they are in use.
 _SHARDS_A_TRAINER = r"(?i)\b(deepspeed|fsdp)\w*[\"'\]]*\s*[=:(](?!=)|fully_?shard|deepspeed\.init"
 # FSDP1's strategies, by ZeRO stage and by whether there are several shard groups.
@@ -54,7 +55,7 @@ def _why_sharding_is_unknown(launch: Launch, program: TrainingProgram) -> str | 
     words = launch.program.words if launch.program and not launch.tool else ()
     if source_of(launch).mentions(
         _SHARDS_A_TRAINER if program.uses_trainer else _OWN_ENGINE
-    ) or any(re.search(_OWN_ENGINE, word.text) for word in words):
+    ) or any(re.search(f"{_OWN_ENGINE}|{_OWN_PARALLEL_FLAG}", word.text) for word in words):
         return "the program seems to shard the model by itself"
     return None
 
@@ -80,7 +81,7 @@ class TorchLayout:
         self._loaded_bytes = {size: program.loaded_bytes(size) for size in (None, 2, 4)}
         self._other_engine = program.uses_other_engine
         # Before 1.15, Accelerate recomputes a layer part by part.
-        self._wraps_as_modelled = program.is_since("accelerate", "1.15")
+        self._wraps_as_modelled = not fsdp.entries or program.is_since("accelerate", "1.15")
         self._doubt = None if fsdp.entries else _why_sharding_is_unknown(launch, program)
         self._defers_reduction = not _syncs_each_batch(launch)
 

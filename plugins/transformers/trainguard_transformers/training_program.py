@@ -30,11 +30,14 @@ _MAY_TRAIN_LESS = (
     r"(?i)peft|lora(?![a-z])|adapter|freez|frozen|requires_grad|quantiz|bnb|load_in_|optimizers?\b"
     r"|num_hidden_layers|\.layers\b|device_map|tp_plan|fully_shard|\(Trainer\)|\boptim\b"
 )
-# With one of these, a script may need much less memory than its flags say.
-_MAY_NEED_LESS = (
-    r"(?i)peft|lora(?![a-z])|freez|requires_grad|quantiz|load_in_[48]|device_map|tp_plan|liger"
-    r"|unsloth|8bit|galore|gradient_checkpointing_enable|gradient_checkpointing\s*=\s*True"
+# With these, a program may need much less memory than the settings that were read say.
+_TRAINS_A_PART = (
+    r"(?i)peft|lora(?![a-z])|freez|frozen|requires_grad|pre.seq.len|(p|prefix|prompt).tun"
 )
+_RECOMPUTES = (
+    r"(?i)gradient_checkpointing(_enable|\s*=\s*True)|--[\w-]*(grad|activ)\w*.(check|ckpt)"
+)
+_SAVES_OTHERWISE = r"(?i)quantiz|load_in_[48]|device_map|tp_plan|liger|unsloth|8bit|galore"
 _PLAIN_IMPORTS = {"accelerate", "datasets", "evaluate", "numpy", "torch", "transformers"}
 
 
@@ -95,13 +98,24 @@ class TrainingProgram:
         """Liger replaces the norms and the activation function, as well as the loss."""
         if not self.switch("fused_loss"):
             return None
-        liger = "liger" in self._model.fused_loss.name and self._model.fused_loss.given
+        setting = self._model["fused_loss"]
+        liger = "liger" in setting.name and setting.given
         return {"loss": "fused", "norm": "fused"} if liger else {"loss": "fused"}
 
     def may_need_less(self) -> bool:
-        """Return whether the script seems to save memory in code. A tool's recipe says it all."""
-        stated = RECIPE in self._launch or self.text("tuning") == "full"
-        return not stated and source_of(self._launch).mentions(_MAY_NEED_LESS)
+        """Return whether the script, or a flag of its own, seems to save memory."""
+        program = self._launch.program
+        if program is None or RECIPE in self._launch or self.text("tuning") == "full":
+            return False
+        patterns = [_TRAINS_A_PART] * (not self.lora())
+        patterns += [_RECOMPUTES] * (not self.switch("gradient_checkpointing"))
+        # Flags that are switched off and paths say nothing.
+        arguments = " ".join(word.text for word in program.words[1:])
+        ignored = r"(?i)--\S+[ =](false|no|0)(?!\S)|--(output_dir|run_name)[ =]\S+|\S*/\S*"
+        arguments = re.sub(ignored, "", arguments)
+        if any(re.search(pattern, arguments) for pattern in patterns):
+            return True
+        return any(map(source_of(self._launch).mentions, [*patterns, _SAVES_OTHERWISE]))
 
     def text(self, key: str) -> str | None:
         value = self._value(key)

@@ -19,7 +19,8 @@ _OTHER_WORK = r"(?!.*(train|tun|sft)).*(chat|convert|eval|generat|infer|predict|
 # Flags that quantize the model, or make it one part of another.
 _NOT_MODELLED = r"qlora|quantiz|^bits$|vision_tower"
 # The settings that change the memory a lot, apart from the batch.
-_DECISIVE = ("tuning", "gradient_checkpointing", "quantization_bits")
+_DECISIVE = ("tuning", "quantization_bits")
+_SAVINGS = {"gradient_checkpointing": "recomputation", "fused_loss": "fused loss"}
 # These methods compute the logits of one model for one batch, as plain training does.
 _PLAIN_OBJECTIVES = (None, "sft")
 # These have a small head in place of the logits.
@@ -66,6 +67,7 @@ def describe(launch: Launch) -> Workload:
         assumptions=tuple(assumptions),
         doubts=tuple(_doubts(launch, program)),
         omissions=tuple(omissions),
+        possible_savings=tuple(name for key, name in _SAVINGS.items() if program.why_unknown(key)),
         unread=tuple(field for field, key in sizes.items() if program.why_unknown(key)),
         fallback=True,
     )

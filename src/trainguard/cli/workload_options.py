@@ -9,7 +9,7 @@ from trainguard.checking.masking import secrets_of
 from trainguard.checking.unread import unread_arguments
 from trainguard.cli.check import add_launch_options, launch_options
 from trainguard.cost.collect import describe
-from trainguard.cost.memory.fit import ASSUMED_SEQ_LEN
+from trainguard.cost.memory.fit import ASSUMED_SEQ_LEN, open_questions
 from trainguard.cost.workload import Workload
 from trainguard.model.files import InputError
 from trainguard.model.holes import shown
@@ -58,10 +58,7 @@ def reasons_for_no_verdict(
     launch: Launch, workload: Workload, options: argparse.Namespace
 ) -> list[str]:
     """Return the clauses that say why the job may differ from what was estimated."""
-    reasons = [*workload.doubts, *workload.omissions]
-    if workload.doubtful:
-        reasons.append("a plugin says that the estimate does not cover this job")
-    return list(map(shown, reasons))
+    return list(map(shown, open_questions(workload)))
 
 
 def place_of(launch: Launch) -> str:

@@ -14,7 +14,7 @@ _LEANER = ("galore", "apollo", "anyprecision", "cpu")
 # When two descriptions are merged, these fields are False if either says so.
 _CLAIMS = ("trains_all", "state_backed", "peak_backed")
 # These fields hold the entries of both.
-_LISTS = ("assumptions", "doubts", "omissions", "unread")
+_LISTS = ("assumptions", "doubts", "omissions", "possible_savings", "unread")
 
 
 class Share(NamedTuple):
@@ -228,6 +228,9 @@ class Workload(NamedTuple):
     doubts: tuple[str, ...] = ()
     # Clauses that say what the estimate leaves out. It can then show only that a job does not fit.
     omissions: tuple[str, ...] = ()
+    # The savings, "recomputation" or "fused loss", that may be on although they are counted as off.
+    # A verdict is given only if it holds both with them and without them.
+    possible_savings: tuple[str, ...] = ()
     # The fields, such as "seq_len", that the launch sets to a value that could not be read.
     unread: tuple[str, ...] = ()
     # True for a guess from common flags. It is ignored if another plugin describes the whole job.

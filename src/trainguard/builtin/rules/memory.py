@@ -26,43 +26,56 @@ def gpu_memory(launch: Launch) -> Iterator[Finding]:
 
     It is an error if parameters, gradients and optimizer state alone exceed the GPU, in the
     narrowest types that the launch allows, and the launch proves that every parameter trains.
-    Otherwise it is a warning. It is only a note if the script seems to save memory in its own
-    code, for example by freezing layers, or if a recipe that does not pack its samples would fit
+    Otherwise it is a warning. It is only a note if the program seems to save memory by
+    itself, for example by freezing layers, or if a recipe that does not pack its samples would fit
     with sequences of half its limit. `trainguard estimate memory` shows the parts and the
     assumptions.
     """
     if launch.live or not launch.gpu.known:
         return
-    gpu = launch.gpu.value
     try:
-        if gpu.capacity_bytes is None:
-            raise NotKnown(Unknown(f"the capacity of the {gpu} is not known"))
-        workload = _workload(launch)
-        from trainguard.cost.memory.fit import ASSUMED_SEQ_LEN, DOES_NOT_FIT, FITS, fit_of
-
-        fit = fit_of(workload, gpu)
-        verdict = fit.verdict
-        if verdict is None and not workload.seq_len and "seq_len" not in workload.unread:
-            # An assumed length may show that all is well, but it is no ground for an alarm.
-            usual = fit_of(workload.with_layout(seq_len=ASSUMED_SEQ_LEN), gpu).verdict
-            verdict = FITS if usual == FITS else None
-        if verdict is None:
-            if workload.omissions:
-                raise NotKnown(Unknown(workload.omissions[0]))
-            raise NotKnown(Unknown("the sequence length is not known", "--seq-len"))
+        workload, fit = _judged(launch)
     except NotKnown as stop:
         reason, remedy = stop.unknown
         if remedy in ("--model", "--seq-len"):
             remedy = f"run trainguard estimate memory with {remedy}"
         raise NotKnown(Unknown(f"GPU memory was not estimated: {reason}", remedy)) from None
-    if verdict != DOES_NOT_FIT and "micro_batch" in workload.unread:
-        raise NotKnown(Unknown("GPU memory was not estimated: the micro-batch is not known"))
-    if verdict == DOES_NOT_FIT:
+    from trainguard.cost.memory.fit import DOES_NOT_FIT
+
+    if fit.verdict == DOES_NOT_FIT:
         from trainguard.planning.fix import smallest_fix
 
-        finding = _finding(launch, workload, fit, gpu.capacity_bytes)
-        found = smallest_fix(launch, workload)
+        finding, found = _finding(launch, workload, fit), smallest_fix(launch, workload)
         yield finding._replace(fix=found[0], edits=found[1]) if found else finding
+
+
+def _judged(launch: Launch) -> tuple[Workload, Fit]:
+    """Return the workload and its fit. Raises NotKnown if there is no verdict."""
+    gpu = launch.gpu.value
+    if gpu.capacity_bytes is None:
+        raise NotKnown(Unknown(f"the capacity of the {gpu} is not known"))
+    workload = _workload(launch)
+    from trainguard.cost.memory.fit import (
+        ASSUMED_SEQ_LEN,
+        DOES_NOT_FIT,
+        FITS,
+        fit_of,
+        open_questions,
+    )
+
+    fit = fit_of(workload, gpu)
+    if fit.verdict == DOES_NOT_FIT:
+        return workload, fit
+    if "micro_batch" in workload.unread:
+        raise NotKnown(Unknown("the micro-batch is not known"))
+    if not (workload.seq_len or workload.omissions):
+        # An assumed length may show that all is well, but it must not cause an alarm.
+        fit = fit_of(workload.with_layout(seq_len=ASSUMED_SEQ_LEN), gpu)
+        if fit.verdict != FITS or "seq_len" in workload.unread:
+            raise NotKnown(Unknown("the sequence length is not known", "--seq-len"))
+    if fit.verdict is None:
+        raise NotKnown(Unknown(open_questions(workload)[0]))
+    return workload, fit
 
 
 def _offloads_within_a_limit(launch: Launch) -> bool:
@@ -107,16 +120,17 @@ def _workload(launch: Launch) -> Workload:
         raise NotKnown(Unknown("some of the program's settings were not read"))
     workload = describe(launch)
     if workload.doubtful or workload.doubts:
-        reason = "a plugin says that the estimate does not cover this job"
-        raise NotKnown(Unknown(next(iter(workload.doubts), reason)))
+        from trainguard.cost.memory.fit import open_questions
+
+        raise NotKnown(Unknown(open_questions(workload)[0]))
     return workload
 
 
-def _finding(launch: Launch, workload: Workload, fit: Fit, capacity: int) -> Finding:
+def _finding(launch: Launch, workload: Workload, fit: Fit) -> Finding:
     from trainguard.cost.memory.fit import DOES_NOT_FIT, fit_of
     from trainguard.cost.units import show_bytes
 
-    memory, gpu = fit.memory, launch.gpu.value
+    memory, gpu, capacity = fit.memory, launch.gpu.value, fit.capacity_bytes or 0
     job = f"{memory.model.parameter_count() / 1e9:.1f} billion parameters under {memory.state.name}"
     limit = f"the {gpu} has {show_bytes(capacity)}"
     state = f"{show_bytes(memory.resident_bytes)} for parameters, gradients and optimizer state"

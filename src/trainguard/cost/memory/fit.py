@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from trainguard.cost.memory.estimate import Memory, estimate_memory
+from trainguard.cost.model import Model
 from trainguard.cost.workload import Parallel, Workload
 from trainguard.model.gpu import Gpu
 from trainguard.model.topology import Topology
@@ -84,10 +85,30 @@ def host_bytes_per_node(memory: Memory, topology: Topology) -> int:
 
 def _verdict(workload: Workload, memory: Memory, room: int) -> str | None:
     if _least_bytes(memory) * (1 + USUAL_SLACK) > room:
-        return DOES_NOT_FIT
+        if not workload.possible_savings:
+            return DOES_NOT_FIT
+        at_best = _least_bytes(estimate_memory(_with_savings(workload, memory.model)))
+        return DOES_NOT_FIT if at_best * (1 + USUAL_SLACK) > room else None
     if workload.omissions or not workload.seq_len:
         return None
     return FITS if memory.tensor_bytes * (1 + HIGH_SLACK) <= room else TIGHT
+
+
+def _with_savings(workload: Workload, model: Model) -> Workload:
+    if "fused loss" in workload.possible_savings:
+        workload = workload._replace(model=model._replace(loss="fused"))
+    if "recomputation" in workload.possible_savings:
+        workload = workload._replace(recompute=True)
+    return workload
+
+
+def open_questions(workload: Workload) -> list[str]:
+    """Return the clauses that say why the real job may differ from the estimate."""
+    savings = [f"it is not known if {each} is on" for each in workload.possible_savings]
+    unexplained = ["a plugin says that the estimate does not cover this job"] * bool(
+        workload.doubtful
+    )
+    return [*workload.doubts, *unexplained, *workload.omissions, *savings]
 
 
 def _least_bytes(memory: Memory) -> float:
