@@ -53,6 +53,15 @@ def images(folder):
                 Image.fromarray(pixels(64, 64, 3)).save(folder / name)
 
 
+def latents(folder):
+    for kind in ("features", "labels"):
+        (folder / f"imagenet256_{kind}").mkdir(parents=True)
+    for number in range(512):
+        features = rng.standard_normal((1, 4, 32, 32), dtype=np.float32)
+        np.save(folder / f"imagenet256_features/{number}.npy", features)
+        np.save(folder / f"imagenet256_labels/{number}.npy", rng.integers(0, 1000, 1))
+
+
 def mnist(folder):
     for split, count in (("train", 8192), ("t10k", 1024)):
         raw = folder / "MNIST/raw"

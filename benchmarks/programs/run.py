@@ -16,10 +16,15 @@ import shutil
 import subprocess
 import sys
 import time
-import tomllib
 from pathlib import Path
 
+import tomllib
+
 HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parents[1]))
+
+from tools.releases import CACHE, unpacked  # noqa: E402
+
 SETS = ("development", "first-try")
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
@@ -28,7 +33,6 @@ ENVIRONMENT = {
     "WANDB_MODE": "disabled",
     "LIGHTLY_DID_VERSION_CHECK": "True",
     "TIKTOKEN_CACHE_DIR": "$INPUTS/tiktoken",
-    "PYTHONPATH": shlex.quote(str(HERE / "site")),
 }
 
 
@@ -58,20 +62,21 @@ def check_out(program, folder, options):
     for name, target in program.get("links", {}).items():
         link = folder / start / name
         link.parent.mkdir(parents=True, exist_ok=True)
-        if link.is_symlink():  # A program with a fixed path outside its folder has run before.
-            link.unlink()
         link.symlink_to(target.replace("$INPUTS", str(options.work / "inputs")))
     return folder / start
 
 
 def rehearse(name, program, options):
     directory = check_out(program, options.work / name, options)
+    older = [unpacked(*pin.split("==")) for pin in program.get("releases", [])]
+    search_path = ":".join(map(str, [HERE / "site", *older]))
     lines = [
         "#!/bin/bash",
         *(f"#SBATCH {option}" for option in program.get("sbatch", [])),
         f"source {shlex.quote(str(options.environment / 'bin/activate'))}",
         f"INPUTS={shlex.quote(str(options.work / 'inputs'))}",
         *(f"export {variable}={value}" for variable, value in ENVIRONMENT.items()),
+        f"export PYTHONPATH={shlex.quote(search_path)}",
         program["command"],
     ]
     (directory / "rehearsed.sh").write_text("\n".join(lines) + "\n")
@@ -79,6 +84,8 @@ def rehearse(name, program, options):
     command += ["--gpu=H100", f"--gpus-per-node={program.get('gpus', 8)}"]
     command += [f"--timeout={options.timeout}"]
     done = subprocess.run(command, cwd=directory, capture_output=True, text=True, check=False)
+    for link in program.get("links", {}):  # One program has a fixed path outside its folder.
+        (directory / link).unlink()
     (options.work / f"{name}.json").write_text(done.stdout or done.stderr)
     if not done.stdout:
         return "refused", done.stderr.strip()
@@ -95,7 +102,7 @@ def main():
     parser.add_argument("names", nargs="*", help="rehearse only these programs")
     parser.add_argument("--environment", type=Path, required=True)
     parser.add_argument("--set", choices=SETS, help="the default is both")
-    parser.add_argument("--work", type=Path, default=Path(sys.prefix, "releases", "programs"))
+    parser.add_argument("--work", type=Path, default=CACHE / "programs")
     parser.add_argument("--timeout", default="300", help="the seconds for each program")
     options = parser.parse_intermixed_args()
     options.environment, options.work = options.environment.absolute(), options.work.absolute()

@@ -35,7 +35,16 @@ def trainguard_rules(launch: Launch | None) -> list[Rule]:
 
 @hookimpl
 def trainguard_launchers() -> list[Launcher]:
-    return [Launcher(("torchrun",), ("torch.distributed",))]
+    return [Launcher(("torchrun",), ("torch.distributed",)), Launcher(("fabric run",))]
+
+
+@hookimpl
+def trainguard_expand_command(command: Command, launch: Launch) -> Command | None:
+    if [word.text.rpartition("/")[2] for word in command.words[:2]] != ["fabric", "run"]:
+        return None
+    from trainguard.builtin import fabric
+
+    return fabric.expand(command, launch)
 
 
 @hookimpl(trylast=True)

@@ -50,6 +50,8 @@ def check(
     """
     config, limit, sources = UserConfig(env), TimeLimit(), Sources()
     reader = reader_for(config, limit, nodes, gpus_per_node, gpu, assume, env)
+    # Whoever runs the launches learns whether a program trains, so its name need not show that.
+    reader = reader._replace(any_program=on_launch is not None)
     collector = FindingCollector(reader.registry, config, sources, limit)
     for source, reading in _readings(reader, limit, sources, files, args):
         if isinstance(reading, InputError):

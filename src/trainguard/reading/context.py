@@ -53,6 +53,8 @@ class Options(NamedTuple):
     gpu: Setting[Gpu]
     # Returns the versions in a command's own Python environment.
     versions_for: Callable[[Command], Versions] | None = None
+    # If a script has no other launch, take each Python program for one, whatever its name is.
+    any_program: bool = False
 
 
 class InputContext:
@@ -168,6 +170,8 @@ class InputContext:
                 for launch, each in read
                 if launch.program and plain_python.looks_like_training(launch.program)
             ]
+            if not kept and self._options.any_program:
+                kept = [(launch, each) for launch, each in read if launch.program]
             for launch, _ in kept:
                 launch.unread.append(Unknown("no plugin knows the program's arguments"))
         on_other_nodes = {each.number for each in script.commands if _reaches_other_nodes(each)}

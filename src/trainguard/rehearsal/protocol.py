@@ -49,6 +49,15 @@ class ChildStarted:
 
 
 @dataclass(frozen=True)
+class Restart:
+    """The program starts itself again as a further rank, as Lightning does."""
+
+    arguments: tuple[str, ...]
+    environment: dict[str, str]
+    directory: str
+
+
+@dataclass(frozen=True)
 class Joining:
     """The process has begun, or has finished, waiting for its children."""
 
@@ -200,6 +209,7 @@ class Save:
     empty: tuple[str, ...]
     partial: tuple[str, ...]
     by_user: bool
+    has_tensors: bool = True
 
 
 @dataclass

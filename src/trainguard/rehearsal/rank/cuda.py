@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from trainguard.rehearsal.rank import devices, gpu_random
+from trainguard.rehearsal.rank import devices, gpu_random, memory
 from trainguard.rehearsal.rank.memory import Pool
 from trainguard.rehearsal.rank.patching import always, nothing
 from trainguard.rehearsal.rank.state import Unsupported, rank, thread
@@ -42,6 +42,12 @@ def set_device(device: Any) -> None:
         torch.cuda._utils._get_device_index(device)  # It refuses "cpu", and "cuda" with no index.
     if _index(device) >= 0:
         thread.current_gpu = _pool(device).device.index
+        rank.has_chosen_gpu = True
+
+
+def _is_initialized() -> bool:
+    """Until this is true, a DeviceMesh chooses the rank's GPU itself."""
+    return rank.has_chosen_gpu or any(pool.peak for pool in memory.gpus.values())
 
 
 def _exchange_device(index: int) -> int:
@@ -211,7 +217,7 @@ def _cuda_functions(stream: Stream) -> dict[str, Any]:
         **dict.fromkeys(("current_stream", "default_stream"), always(stream)),
         **dict.fromkeys(("stream", "StreamContext", "use_mem_pool"), StreamScope),
         "is_available": lambda: bool(devices.visible_gpus()),
-        "is_initialized": always(True),
+        "is_initialized": _is_initialized,
         "device_count": lambda: len(devices.visible_gpus()),
         "current_device": _index,
         "set_device": set_device,

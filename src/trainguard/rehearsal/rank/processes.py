@@ -8,6 +8,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import random
+import subprocess
 import sys
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -16,7 +17,7 @@ from typing import Any
 import torch
 import torch.multiprocessing
 
-from trainguard.rehearsal.protocol import ChildStarted, Joining, Report
+from trainguard.rehearsal.protocol import ChildStarted, Joining, Report, Restart
 from trainguard.rehearsal.rank import channel, gpu_random
 from trainguard.rehearsal.rank.channel import Channel
 from trainguard.rehearsal.rank.ending import end_process
@@ -43,11 +44,28 @@ def _while_joining(original: Any, *args: Any, **kwargs: Any) -> Any:
         channel.tell(Joining(False))
 
 
+def _arguments_of_restart(command: Any, environment: Any) -> tuple[str, ...] | None:
+    """Return the program's arguments, if the command starts this same program as another rank."""
+    if not (isinstance(command, (list, tuple)) and environment and rank.channel):
+        return None
+    if all(environment.get(name) == os.environ.get(name) for name in ("RANK", "LOCAL_RANK")):
+        return None
+    words, main = [str(word) for word in command], sys.modules["__main__"]
+    if main.__spec__:
+        targets = [["-m", main.__spec__.name]]
+    else:
+        targets = [[sys.argv[0]], [str(main.__file__)]]
+    for target in targets:
+        if words[: 1 + len(target)] == [sys.executable, *target]:
+            return tuple(words[1 + len(target) :])
+    return None
+
+
 def install(spare: dict[int, Connection]) -> None:
     """`spare` holds the connections to the supervisor that children may use, by their number."""
     contexts = multiprocessing.context
     for kind in (contexts.SpawnProcess, contexts.ForkServerProcess):
-        kind._Popen = staticmethod(contexts.ForkProcess._Popen)  # type: ignore[method-assign]
+        kind._Popen = staticmethod(contexts.ForkProcess._Popen)  # type: ignore[assignment]
 
     @wrap(BaseProcess, "start")
     def _(original: Any, self: Any) -> None:
@@ -80,6 +98,16 @@ def install(spare: dict[int, Connection]) -> None:
         self.run = run_as_rank
         original(self)
         channel.tell(ChildStarted(number, self.pid))
+
+    @wrap(subprocess.Popen, "__init__")
+    def _(original: Any, self: Any, args: Any, *others: Any, **options: Any) -> None:
+        arguments = _arguments_of_restart(args, options.get("env"))
+        if arguments is not None:
+            directory = os.path.abspath(options.get("cwd") or ".")
+            channel.tell(Restart(arguments, dict(options["env"]), directory))
+            # The supervisor runs the rank. The program gets a child that ends with no error.
+            args = [sys.executable, "-S", "-c", ""]
+        original(self, args, *others, **options)
 
     @wrap(BaseProcess, "join")
     def _(original: Any, self: Any, timeout: float | None = None) -> Any:

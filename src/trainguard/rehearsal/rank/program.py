@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import types
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ import torch
 import torch.utils.deterministic
 
 from trainguard.rehearsal.job import Job
-from trainguard.rehearsal.protocol import Plan, Report
+from trainguard.rehearsal.protocol import Plan, Report, Restart
 from trainguard.rehearsal.rank import (
     autocast,
     checkpoints,
@@ -148,6 +149,7 @@ def run(
     folder: str,
     connection: Connection,
     spare: dict[int, Connection],
+    restart: Restart | None = None,
 ) -> NoReturn:
     """Be the launcher's process with this number. This is called in a fork of the supervisor."""
     rank.job, rank.plan, rank.folder = job, plan, folder
@@ -157,8 +159,15 @@ def run(
     faulthandler.enable()
     os.environ.update({key: str(value) for key, value in _launcher_variables(job, number).items()})
     try:
+        if restart:
+            os.environ.clear()
+            os.environ.update(restart.environment)
+            program = job.program if job.is_module else os.path.abspath(job.program)
+            job = replace(job, program=program, arguments=restart.arguments, local_rank_flag=None)
+            os.chdir(restart.directory)
         _install_stand_ins(spare)
-        processes.seed_differently(number)
+        # The numbers of the spare channels differ between all processes.
+        processes.seed_differently(2000 + min(spare) if restart else number)
         _run_program(job, number)
         # As the interpreter does, wait for threads such as one that writes a checkpoint.
         threading._shutdown()  # type: ignore[attr-defined]

@@ -52,6 +52,7 @@ class Rank:
     step_began: int | None = None
     # True while a framework ends the training loop by itself.
     whole_epochs = False
+    has_chosen_gpu = False
 
     @property
     def all_live(self) -> bool:

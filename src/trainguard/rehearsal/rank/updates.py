@@ -88,6 +88,7 @@ def _idle_optimizers() -> list[Fault]:
         held = [known for known in record.parameters.values() if not known.is_empty]
         if record.steps < 2 or not held:
             continue
+        depends_on_data = False
         if not any(known.was_written or known.had_gradient_at_step for known in held):
             cause = (
                 "none of its parameters has a gradient when it steps. The gradients are cleared "
@@ -97,12 +98,16 @@ def _idle_optimizers() -> list[Fault]:
             cause = "its learning rate is always 0"
         elif record.had_learning_rate and all(map(_kept_exact_values, held)):
             cause = "its steps leave every value as it was"
+            # Later batches may give a gradient, as when rewards begin to differ.
+            if depends_on_data := all(known.gradients_were_zero for known in held):
+                cause = f"all its gradients were zero in {record.steps} steps"
         else:
             continue
         # Where some other optimizer does train, this one may be waiting for a later stage.
         alone = all(other is record or not other.steps for other in updates.optimizers)
         message = f"This optimizer never updates {_names(held)}, because {cause}."
-        faults.append(_fault(message, record.place, alone or not rank.report.departures.loop_cut))
+        certain = not depends_on_data and (alone or not rank.report.departures.loop_cut)
+        faults.append(_fault(message, record.place, certain))
     return faults
 
 

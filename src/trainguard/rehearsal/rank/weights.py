@@ -30,6 +30,7 @@ class Watched:
         self.owner: weakref.ref[torch.nn.Module] | None = None
         self.had_gradient = False
         self.had_gradient_at_step = False
+        self.gradients_were_zero = True
         self.was_written = False
         # True if the program has said that each rank has its own values.
         self.is_local = type(parameter).__name__ == "DTensor"
@@ -118,6 +119,13 @@ def before_step() -> None:
             if parameter.grad is not None:
                 known.had_gradient = known.had_gradient_at_step = True
                 known.history.gradients[rank.steps] = fingerprint(parameter.grad)
+                if known.gradients_were_zero:
+                    known.gradients_were_zero = _is_zero(local_part(parameter.grad))
+
+
+def _is_zero(gradient: torch.Tensor) -> bool:
+    tag = tag_of(gradient)
+    return tag.pool is not NOWHERE and not tag.grade and not gradient.any()
 
 
 def after_step() -> None:

@@ -88,7 +88,7 @@ class Run:
             self._stop()
         return self
 
-    def _fork(self, number: int) -> None:
+    def _fork(self, number: int, restart: protocol.Restart | None = None) -> None:
         pipes = [Pipe() for _ in range(1 + _MOST_CHILDREN)]
         first = len(self._channels)
         main = _Process(pipes[0][0], number)
@@ -104,7 +104,7 @@ class Run:
                 os.dup2(log, 1)
                 os.dup2(log, 2)
                 spare = {first + index: pipes[index][1] for index in range(1, len(pipes))}
-                program.run(self.job, self.plan, number, self._folder, pipes[0][1], spare)
+                program.run(self.job, self.plan, number, self._folder, pipes[0][1], spare, restart)
             finally:
                 posix._exit(1)  # The rank has replaced os._exit.
         for _, theirs in pipes:
@@ -189,6 +189,8 @@ class Run:
             self._on_progress(Progress(message.phase, self.steps))
         elif isinstance(message, protocol.ChildStarted):
             process.is_parent, self._channels[message.channel].pid = True, message.pid
+        elif isinstance(message, protocol.Restart):
+            self._fork(process.origin, message)
         elif isinstance(message, protocol.Joining):
             process.joining = message.waiting
         elif isinstance(message, protocol.NeedsRanks):
