@@ -86,7 +86,7 @@ def _settings_in(holders: tuple[object, ...]) -> Iterator[Setting[Any]]:
         if isinstance(holder, Setting):
             yield holder
         elif isinstance(holder, Settings):
-            yield from holder.entries.values()
+            yield from [each for each in holder.entries.values() if each.given]
         elif isinstance(holder, tuple) and not isinstance(holder, Command):
             yield from _settings_in(holder)
 
@@ -99,6 +99,7 @@ def _names_a_config(files: Files, word: str) -> bool:
     )
 
 
+@functools.cache
 def plain_name(name: str) -> str:
     """Return one spelling for `--max-steps`, `max_steps`, `MAX_STEPS` and `trainer.max_steps`."""
     return name.rpartition(" ")[2].rpartition(".")[2].lstrip("-").replace("-", "_").lower()

@@ -125,7 +125,8 @@ class Files(NamedTuple):
     def text_at_hand(self, path: str) -> str | None:
         """Return the text of a file that only informs a rule, or None if it cannot be read."""
         try:
-            document = self._replace(opened=None).read(path)
+            # Whether a missing file is certainly absent does not matter here, and is slow to tell.
+            document = self._replace(opened=None, tree=None).read(self.locate(path))
         except NotKnown:
             return None
         return document.text if document else None

@@ -9,7 +9,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from trainguard.model.holes import has_hole
@@ -87,6 +86,8 @@ class WorkdirGuess(NamedTuple):
     def _moved(self, path: str, cwd: str, candidate: str) -> str:
         """Return where `path` leads if the script is started in `candidate`."""
         full = os.path.normpath(os.path.join(cwd, path))
+        if candidate == self.start:
+            return full
         follows_start = (
             _within(full, self.start) if os.path.isabs(path) else _related(cwd, self.start)
         )
@@ -117,8 +118,9 @@ proves_absent = functools.lru_cache(maxsize=8)(WorkdirGuess.proves_absent)
 
 
 def forget_disk() -> None:
-    """Clear the cache, since files may have changed after the last check."""
+    """Clear the caches, since files may have changed after the last check."""
     proves_absent.cache_clear()
+    _similar_names.cache_clear()
 
 
 def _within(path: str, folder: str) -> bool:
@@ -129,26 +131,28 @@ def _related(one: str, other: str) -> bool:
     return _within(one, other) or _within(other, one)
 
 
-def _similar_names(folder: str, name: str) -> Iterator[str]:
-    """Yield the names in a folder that differ from `name` by case, dashes or one typo.
+@functools.lru_cache(maxsize=64)
+def _similar_names(folder: str, name: str) -> list[str]:
+    """Return the names in a folder that differ from `name` by case, dashes or one typo.
 
     zero2.json and zero3.json are different files, so the digits must be equal.
     """
     try:
         entries = sorted(os.listdir(folder))
     except (OSError, ValueError):
-        return
+        return []
     wanted, digits = _folded(name), re.findall(r"\d", name)
-    yield from (each for each in entries if len(each) == len(name) and _folded(each) == wanted)
+    similar = [each for each in entries if len(each) == len(name) and _folded(each) == wanted]
     if len(name) < _SHORTEST_NAME_WITH_TYPO:
-        return
+        return similar
     for entry in entries:
         if abs(len(entry) - len(name)) <= 1 and re.findall(r"\d", entry) == digits:
             import difflib  # most checks never get here
 
             blocks = difflib.SequenceMatcher(None, wanted, _folded(entry)).get_matching_blocks()
             if sum(block.size for block in blocks) >= max(len(entry), len(name)) - 1:
-                yield entry
+                similar.append(entry)
+    return similar
 
 
 def _folded(name: str) -> str:
