@@ -58,6 +58,12 @@ LAUNCHES = {
     },
     "DDP": {"job.sh": WITH_CONFIG, "a.yaml": f"{ACCELERATE}distributed_type: MULTI_GPU\n"},
     "FSDP1": {"job.sh": WITH_CONFIG, "a.yaml": ACCELERATE + FSDP},
+    "FSDP1 with a loop of the user's own": {
+        "job.sh": "accelerate launch --config_file a.yaml loop.py --model_name_or_path model "
+        "--max_seq_length 2048 --per_device_train_batch_size 8 --gradient_accumulation_steps 2\n",
+        "a.yaml": ACCELERATE + FSDP,
+        "loop.py": "from accelerate import Accelerator\n",
+    },
     "FSDP2 on two nodes": {
         "job.sh": f"{jobs.slurm(2)}srun bash -c 'accelerate launch --machine_rank $SLURM_NODEID "
         f"--main_process_ip head --config_file a.yaml train.py {jobs.TRAINER_FLAGS}'\n",

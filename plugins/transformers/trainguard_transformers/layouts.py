@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from trainguard.api import Edit, Launch, NotKnown, Setting, dest_of, edit_of
+from trainguard.api import Edit, Flag, Launch, NotKnown, Setting, dest_of, edit_of, parse_flags
 from trainguard.cost import Sharding, Workload
 from trainguard.planning import Choice, SearchSpace
 from trainguard_accelerate.sections import ACCELERATE, FSDP
@@ -80,10 +80,12 @@ def _setting(launch: Launch, field: str) -> Setting[Any] | None:
         setting = launch[TRAINER].setting(field)
         return setting if setting.known or field == "gradient_checkpointing" else None
     # A program with a loop of its own often has the Trainer's names for its batch.
-    for word in launch.program.words if launch.program else ():
-        if word.flag_name == f"--{field}" and field != "gradient_checkpointing":
-            return word.setting(word.flag_name)
-    return None
+    words = launch.program.words[1:] if launch.program else ()
+    found = parse_flags(words, {f"--{field}": Flag(field, "?")}).settings.entries.get(field)
+    if found and field == "gradient_checkpointing":
+        # Only a flag that has a value now is known to take one.
+        return found.holding(found.raw == "True") if found.raw in ("True", "False") else None
+    return found
 
 
 def _fsdp_choices(launch: Launch, workload: Workload, *, offload: bool) -> Iterator[Choice]:

@@ -208,8 +208,8 @@ class _Report:
             )
         elif not found.layouts:
             lines.append(
-                f"Up to {nodes * MOST_GROWTH} nodes would not help. Consider shorter sequences, a "
-                "fused loss, or LoRA."
+                f"No layout was found for up to {nodes * MOST_GROWTH} nodes either. Shorter "
+                "sequences, a fused loss or LoRA may help."
             )
         if found.layouts:
             return lines + self._comparison()
@@ -248,7 +248,8 @@ class _Report:
                 f"Offload needs at least {show_bytes(host)} of host memory on each node."
             )
         if layout.faults:
-            remarks.append(f"{faults_sentence(layout.faults)} The edit does not change that.")
+            kept = " The edit does not change that." if layout.edits else ""
+            remarks.append(faults_sentence(layout.faults) + kept)
         limits = limits_of(layout.workload, self._network)
         return remarks + [f"Extrapolated: {reason}." for reason in limits]
 
