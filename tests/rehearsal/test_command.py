@@ -10,6 +10,7 @@ import textwrap
 import pytest
 
 import trainguard
+from tests.rehearsal.frameworks.jobs import MEGATRON_8B
 from tests.support.checking import check_script, write_files
 from trainguard.cli.main import main
 from trainguard.model.settings import NotKnown
@@ -182,6 +183,33 @@ class TestTheOutcome:
         silent = Result(faults=(Fault("same-samples", "Same."),), finished=True)
         assert command(TORCHRUN, silent)[0] == 1
         assert command(f"{TORCHRUN}  # trainguard: ignore[rehearse-same-samples]", silent)[0] == 0
+
+    def test_what_the_engine_could_not_look_for_is_listed(self, command):
+        result = Result(finished=True, not_checked={"same-samples": "the reason"})
+        status, report = command(TORCHRUN, result)
+        listed = [(each["rule"], each["reason"]) for each in report["not_checked"]]
+        assert status == 0 and ("rehearse-same-samples", "the reason") in listed
+
+    def test_gpus_that_are_hidden_on_this_machine_are_not_hidden_from_the_job(self, monkeypatch):
+        seen = []
+
+        def run(_, job, made):
+            seen.append((job.visible_gpus, made.environment.get("CUDA_VISIBLE_DEVICES")))
+            return PASSED, "namespaces"
+
+        monkeypatch.setattr(api._Rehearser, "_run", run)
+        for before in ([], ["CUDA_VISIBLE_DEVICES="]):
+            trainguard.rehearse(args=[*before, *TORCHRUN.split()], env={"CUDA_VISIBLE_DEVICES": ""})
+        assert seen == [(None, None), (0, "")]
+
+    def test_a_measured_peak_that_fits_outweighs_the_estimate(self, command, project):
+        script = f"torchrun pretrain_gpt.py {MEGATRON_8B} --micro-batch-size 1 --bf16"
+        script += " --tokenizer-type NullTokenizer --mock-data --train-iters 10 --lr 1e-4"
+        write_files(project, {"pretrain_gpt.py": "from megatron.training import pretrain"})
+        options = ["--format", "json", "--gpu", "A10"]
+        for result, severity in ((Result(), "error"), (PASSED, "warning")):
+            findings = command(script, result, options=options)[1]["findings"]
+            assert {each["rule"]: each["severity"] for each in findings}["gpu-memory"] == severity
 
     def test_a_disabled_rule_is_not_reported(self, command, monkeypatch):
         monkeypatch.setenv("TRAINGUARD_DISABLE", "rehearse-same-samples")

@@ -13,11 +13,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from trainguard.checking import api as checking
+from trainguard.checking.report import Report
+from trainguard.engine.config import UserConfig
 from trainguard.engine.registry import installed_plugins
 from trainguard.model.files import InputError, load, short_path
+from trainguard.model.findings import Finding, NotChecked
 from trainguard.model.holes import shown
 from trainguard.model.launch import Launch
-from trainguard.model.settings import NotKnown, Origin, Unknown
+from trainguard.model.settings import NotKnown, Origin
 from trainguard.reading.commands import PLUGINS
 from trainguard.rehearsal import plugins, rules
 from trainguard.rehearsal.confinement import run as confinement
@@ -34,6 +37,7 @@ DEFAULT_TIMEOUT_SECONDS = 300.0
 # steps in only if it has not done so.
 _GRACE_SECONDS = 10
 _MEMORY_MARGIN = 1.25
+_MEMORY_ESTIMATE = "gpu-memory"
 _MOST_REAL_MEMORY = 32 << 30
 
 
@@ -66,8 +70,12 @@ def rehearse(
         raise InputError(f"--steps {steps}: expected a number of at least 1")
     if not (timeout > 0 and math.isfinite(timeout)):
         raise InputError(f"--timeout {timeout:g}: expected a number of seconds above 0")
+    env = dict(os.environ if env is None else env)
+    if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        # This keeps programs off the GPUs of a login node, and says nothing about the job.
+        del env["CUDA_VISIBLE_DEVICES"]
     rehearser = _Rehearser(
-        os.environ if env is None else env,
+        env,
         steps,
         time.monotonic() + timeout,
         unconfined,
@@ -88,11 +96,37 @@ def rehearse(
         if checked.launches:
             reasons = ["a config alone names no program; give the script that launches it"]
         raise InputError(f"{file or 'the command'}: {'; '.join(reasons)}")
-    if all(each.is_complete for each in rehearser.rehearsals):
-        # The peak has been measured, so it does not matter that `check` could not estimate it.
-        others = [each for each in checked.not_checked if each.rule != "gpu-memory"]
-        checked = checked._replace(not_checked=others)
+    not_checked = _not_checked(checked, rehearser.rehearsals, UserConfig(env))
+    findings = [_after_measuring(each, rehearser.rehearsals) for each in checked.findings]
+    checked = checked._replace(findings=findings, not_checked=not_checked)
     return RehearsalReport(checked, [_redacted(r, checked.secrets) for r in rehearser.rehearsals])
+
+
+def _after_measuring(finding: Finding, rehearsals: list[Rehearsal]) -> Finding:
+    """An estimate of GPU memory is no error if the program has been seen to fit."""
+    if (finding.rule, finding.severity) != (_MEMORY_ESTIMATE, "error") or not all(
+        each.is_complete and each.job and 0 < each.result.tensor_bytes <= each.job.gpu.memory_bytes
+        for each in rehearsals
+    ):
+        return finding
+    remark = "This is an estimate. The rehearsed batches did fit, but longer ones may not."
+    return finding._replace(severity="warning", message=f"{finding.message}\n  {remark}")
+
+
+def _not_checked(
+    checked: Report, rehearsals: list[Rehearsal], config: UserConfig
+) -> list[NotChecked]:
+    # Once the peak has been measured, it does not matter that `check` could not estimate it.
+    measured = all(each.is_complete for each in rehearsals)
+    found = [
+        each for each in checked.not_checked if not (measured and each.rule == _MEMORY_ESTIMATE)
+    ]
+    for rehearsal in rehearsals:
+        for rule, reason, remedy, _ in rules.not_checked(rehearsal.result):
+            if rule not in config.disabled:
+                reason = checked.secrets.hide(reason)
+                found.append(NotChecked(rule, reason, remedy, rehearsal.launch.origin))
+    return found
 
 
 class _Rehearser:
@@ -145,8 +179,6 @@ class _Rehearser:
             # A report shows a further line of a message only if that line is indented.
             message = re.sub(r"\n+(  )?", "\n  ", finding.message).replace(f"{os.getcwd()}/", "")
             launch.report(rule, finding._replace(message=message, origin=origin))
-        for each in rules.not_checked(result):
-            launch.unread.append(Unknown(f"{each.reason} [{each.rule}]"))
         self.rehearsals.append(Rehearsal(launch, result, job, mode))
 
     def _skip(self, launch: Launch, cause: str) -> None:

@@ -6,12 +6,13 @@ stand-in can be imported and subclassed. Only a call to it ends the rehearsal as
 
 from __future__ import annotations
 
+import functools
 import importlib.metadata
 import importlib.util
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
 from trainguard.rehearsal.stand_ins import Unsupported, note_not_checked
@@ -84,6 +85,7 @@ class _Module(ModuleType):
         full_name = f"{self.__name__}.{name}"
         if name in EXPORTS:
             value = EXPORTS[name]
+            value = _tolerant(value) if isinstance(value, FunctionType) else value
         elif name.lstrip("_")[:1].isupper():
             value = _absent_class(name)
         else:
@@ -93,6 +95,21 @@ class _Module(ModuleType):
 
     def __call__(self, *_arguments: Any, **_options: Any) -> NoReturn:
         _stop(self.__name__)
+
+
+def _tolerant(stand_in: Any) -> Any:
+    """Do not blame the program if a stand-in does not take the real function's arguments."""
+
+    @functools.wraps(stand_in)
+    def call(*arguments: Any, **options: Any) -> Any:
+        try:
+            return stand_in(*arguments, **options)
+        except TypeError as error:
+            if error.__traceback__ and error.__traceback__.tb_next is None:
+                raise Unsupported(f"A stand-in does not take these arguments: {error}") from error
+            raise
+
+    return call
 
 
 class _AbsentClass(type):

@@ -13,6 +13,10 @@ from trainguard.rehearsal.stand_ins import Unsupported, nothing, refuse
 from trainguard_megatron.stand_ins.extensions import kernels
 
 
+class _MissingAttribute(Unsupported, AttributeError):
+    """The real layer may have this attribute, so the program is not to blame."""
+
+
 class _Layer(torch.nn.Module):  # type: ignore[misc]
     fp8 = fp8_calibration = save_original_input = False
     init_fp8_metadata = backward_dw = set_tensor_parallel_group = staticmethod(nothing)
@@ -23,6 +27,13 @@ class _Layer(torch.nn.Module):  # type: ignore[misc]
         self._placement = {"dtype": params_dtype, "device": device}
         self.tp_group, self.tp_size = options.get("tp_group"), options.get("tp_size", 1)
         self.sequence_parallel = options.get("sequence_parallel", False)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            message = f"The stand-in for {type(self).__name__} has no attribute {name}."
+            raise _MissingAttribute(message) from None
 
     def _norm_parameter(self, size: int, value: float) -> Tensor:
         parameter = torch.nn.Parameter(torch.full((size,), value, **self._placement))
