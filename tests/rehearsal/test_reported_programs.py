@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.rehearsal.models import CONFIGS
-from tests.rehearsal.support import H100, HUGGING_FACE, rehearse, require_fault, require_pass
+from tests.rehearsal.support import H100, HUGGING_FACE, errors, rehearse, require_fault, require_pass
 
 pytestmark = pytest.mark.frameworks
 
@@ -78,4 +78,10 @@ def for_gpus(program):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_same_at_full_size_on_64_gpus(name):
     programs = for_gpus(read(name, "train.py")), for_gpus(read(name, "train_fixed.py"))
-    check(name, *programs, nodes=8, ranks_per_node=8, gpu=H100)
+    fields = {"nodes": 8, "ranks_per_node": 8, "gpu": H100}
+    if name == "zero3-ranks-pick-different-experts":
+        # With equally many experts on each rank, DeepSpeed's own comparison of the ranks raises.
+        assert errors(rehearse(programs[0], **fields)) in (["exception"], ["hang"])
+        require_pass(rehearse(programs[1], **fields))
+    else:
+        check(name, *programs, **fields)
