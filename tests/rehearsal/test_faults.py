@@ -218,6 +218,16 @@ PROGRAMS = {
             torch.save(model.state_dict(), "model.pt")  # here
     """,
     ),
+    "every rank saves a state that only rank 0 has": (
+        "partial-checkpoint",
+        """
+        from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+        model = shard(net())
+        step(model, adam(model))
+        options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+        torch.save(get_model_state_dict(model, options=options), "model.pt")  # here
+    """,
+    ),
     "rank 0 saves FSDP1's parameters": (
         "partial-checkpoint",
         """

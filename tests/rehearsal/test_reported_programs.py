@@ -11,7 +11,14 @@ from pathlib import Path
 import pytest
 
 from tests.rehearsal.models import CONFIGS
-from tests.rehearsal.support import H100, HUGGING_FACE, errors, rehearse, require_fault, require_pass
+from tests.rehearsal.support import (
+    H100,
+    HUGGING_FACE,
+    errors,
+    rehearse,
+    require_fault,
+    require_pass,
+)
 
 pytestmark = pytest.mark.frameworks
 

@@ -72,8 +72,9 @@ def note_save(contents: Any, path: Any) -> None:
         departures.files_missing = departures.files_missing or place
     by_user = is_user_frame(calling_frame())
     # A distributed checkpoint writes each shard as a bare tensor.
-    if tensors and (by_user or not isinstance(contents, torch.Tensor)):
-        rank.report.saves.append(Save(os.path.abspath(path), place, empty, partial, by_user))
+    if by_user or (tensors and not isinstance(contents, torch.Tensor)):
+        save = Save(os.path.abspath(path), place, empty, partial, by_user, bool(tensors))
+        rank.report.saves.append(save)
 
 
 class _Writer:

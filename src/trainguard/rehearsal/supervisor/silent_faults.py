@@ -92,6 +92,12 @@ def hollow_checkpoints(reports: list[Report], all_live: bool) -> list[Fault]:
             for save in other.saves
         )
         for save in last_saves.values():
+            if not save.has_tensors and _another_rank_fills(save, report, reports):
+                message = (
+                    f"Rank {report.rank} saves a state with no tensors to the file in which "
+                    "another rank saves the model. The last rank to write overwrites the others."
+                )
+                faults.append(Fault("partial-checkpoint", message, save.place, (report.rank,)))
             named_as_shard = not all_live and _NAME_OF_A_SHARD.search(os.path.basename(save.path))
             only_placeholders = save.empty and save.by_user and not save.partial
             if only_placeholders or (
@@ -99,6 +105,15 @@ def hollow_checkpoints(reports: list[Report], all_live: bool) -> list[Fault]:
             ):
                 faults.append(replace(_describe_save(save), ranks=(report.rank,)))
     return faults[:1]
+
+
+def _another_rank_fills(save: Save, report: Report, reports: list[Report]) -> bool:
+    return any(
+        theirs.has_tensors and (theirs.path, theirs.place) == (save.path, save.place)
+        for other in reports
+        if other is not report
+        for theirs in other.saves
+    )
 
 
 def _describe_save(save: Save) -> Fault:
