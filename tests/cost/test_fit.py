@@ -213,7 +213,9 @@ def test_zero_2_copies_the_weights_while_it_starts_only_if_there_is_room(folder)
 def test_the_fix_is_an_edit_that_fits():
     program = torchrun(f"{SHARDED} --per_device_train_batch_size 12")
     (finding,) = trainguard.check(args=program, gpu="h100").findings
-    assert "--per_device_train_batch_size" in finding.fix and "same global batch" in finding.fix
+    assert "--per_device_train_batch_size 4" in finding.fix and finding.edits
+    edited = f"{SHARDED} --per_device_train_batch_size 4 --gradient_accumulation_steps 3"
+    assert memory(edited, "--gpu", "h100")["verdict"] == "fits"
 
 
 def test_syncing_each_batch_keeps_no_whole_gradients():

@@ -146,7 +146,8 @@ class _Zero:
         return state._replace(
             backward_bytes=bucket * (1 + _overlaps(self._section, stage)),
             new_gradients="moved",
-            reduce_copy_bytes=bucket,
+            # Stage 1 frees as many bytes of whole gradients while it fills the bucket.
+            reduce_copy_bytes=bucket if stage == 2 else 0,
             # Each micro-batch reduces into a new buffer, which is then added to the first one.
             accumulation_copies=stage,
             scratch=state.scratch._replace(bytes=scratch),
