@@ -81,6 +81,12 @@ def test_a_misspelling_names_the_nearest_valid_name(tmp_path, env, text, meant):
         ("pyproject.toml", b'[tools.trainguard]\nmode = "off"\n'),
         ("pyproject.toml", b'[tool]\ntrainguard = "off"\n'),
         ("trainguard.toml", b'[trainguard]\nmode = "off"\n'),
+        ("pyproject.toml", b'[Tool.trainguard]\nmode = "off"\n'),
+        ("pyproject.toml", b'[project.trainguard]\ndisable = ["megatron"]\n'),
+        ("pyproject.toml", b'[tool.trainguards]\nmode = "off"\n'),
+        ("pyproject.toml", b'[tool.trainguard]\nfanout = 4\n[tool.trainguar]\nmode = "off"\n'),
+        ("trainguard.toml", b'mode = "off"\n[tool.trainguard]\nfanout = 4\n'),
+        ("trainguard.toml", b'[assume]\ntorch = "2.8"\nmode = "off"\n'),
         ("trainguard.toml", b"enabled = false\n"),
         ("trainguard.toml", b"disable = true\n"),
         ("trainguard.toml", b'mdoe = "off"\nrules.fsdp-hybrid-shard = "repair"\n'),
@@ -100,6 +106,7 @@ def test_a_file_that_is_not_understood_forbids_repairs(tmp_path, name, content, 
     [
         *("TRAINGUARD_OFF", "TRAINGUARD_ENABLE", "DISABLE_TRAINGUARD", "NO_TRAINGUARD"),
         *("TRAIN_GUARD", "TRAINGAURD", "trainguard", "TRAINGUARD_DISABLE"),
+        *("TRAINGUARDS", "TRAINGUARD_REPAIR", "TRAINGUARD_REPORT", "TRAINGUARD_STRICT"),
     ],
 )
 def test_a_guessed_way_to_switch_off_forbids_repairs(name):
@@ -113,6 +120,20 @@ def test_other_variables_and_mistakes_leave_the_mode_alone(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[project]\ndependencies = ["trainguard"]\n')
     config = UserConfig({"TRAINGUARD_SITE": "a", "TRAINGUARD_PORT": "1", "TRAINGUARD_LOGS": "b"})
     assert (config.mode, len(config.problems)) == ("repair", 1)
+
+
+def test_a_site_plugins_variables_and_tables_are_not_mistakes(tmp_path):
+    tables = ["project.entry-points.trainguard", "tool.uv.sources.trainguard", "tool.trainguard-x"]
+    (tmp_path / "pyproject.toml").write_text("".join(f'[{each}]\na = "b"\n' for each in tables))
+    config = UserConfig({"TRAINGUARD_MODEL": "llama", "TRAINGUARD_NODE": "1"})
+    assert (config.mode, config.problems) == ("repair", [])
+    assert UserConfig({"TRAINGUARD_MDOE": "off"}).mode == "report"
+
+
+def test_a_link_to_a_missing_file_forbids_repairs(tmp_path):
+    (tmp_path / "trainguard.toml").symlink_to(tmp_path / "not-mounted.toml")
+    config = UserConfig({})
+    assert (config.mode, len(config.problems)) == ("report", 1)
 
 
 def test_a_project_adds_only_its_hardware_and_versions_to_the_sites_file(tmp_path):

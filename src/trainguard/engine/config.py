@@ -21,7 +21,7 @@ _KEY_OF_VARIABLE = {
 }
 _VARIABLES = (*_KEY_OF_VARIABLE, "TRAINGUARD_CONFIG", "TRAINGUARD_DEBUG", "TRAINGUARD_SAID")
 # People guess these words, as in TRAINGUARD_OFF or NO_TRAINGUARD, when they want to set the mode.
-_WORDS_FOR_MODE = ("OFF", "ACTIVE", "NO", "SKIP", "USE", "NO_REPAIR")
+_WORDS_FOR_MODE = (*MODES, "mode", "active", "no", "skip", "use", "no_repair", "report_only")
 _EXPECTED = {
     "mode": f"one of {', '.join(MODES)}",
     "disable": "a list of rule ids and plugin names",
@@ -36,7 +36,8 @@ _EXPECTED = {
 _PROJECT_KEYS = ("gpu", "gpus_per_node", "assume")
 # A mistake in any other key may be a failed attempt to switch something off.
 _HARMLESS_KEYS = ("log", "fanout", *_PROJECT_KEYS)
-_OUR_NAME = re.compile(r"tr[ai]{1,2}n[_-]?g[ua]{1,2}rd", re.IGNORECASE)
+_SWITCHING_KEYS = frozenset(_EXPECTED).difference(_HARMLESS_KEYS)
+_OUR_NAME = re.compile(r"tr[ain]{1,3}[_-]?g[ua]{1,2}(?:rd?|d)s?", re.IGNORECASE)
 _MAX_FILE_BYTES = 2**20
 
 
@@ -75,7 +76,7 @@ class UserConfig:
             if name in _KEY_OF_VARIABLE and value.strip():
                 self._set(_KEY_OF_VARIABLE[name], value, name)
             elif name not in _VARIABLES and _OUR_NAME.search(name):
-                self._check_variable(name)
+                self._check_variable(name, value)
         if self._wish_is_unclear:
             self._forbid_repairs()
 
@@ -141,15 +142,14 @@ class UserConfig:
             self._add_problem(f"{path}: {getattr(error, 'strerror', error)}")
             return path, {}
         tools = data["tool"] if isinstance(data.get("tool"), dict) else {}
-        if isinstance(tools.get("trainguard"), dict):
-            return path, tools["trainguard"]
-        if os.path.basename(path) != "pyproject.toml":
+        own = tools.pop("trainguard") if isinstance(tools.get("trainguard"), dict) else None
+        if own is None and os.path.basename(path) != "pyproject.toml":
             return path, data
-        tables = [data, *(each for each in (tools, data.get("tools")) if isinstance(each, dict))]
-        if any(_OUR_NAME.fullmatch(key) for table in tables for key in table):
+        if _has_misplaced_settings(data) or (own is not None and _SWITCHING_KEYS & data.keys()):
             self._add_problem(f"{path}: the settings must be in a table named [tool.trainguard]")
-            return path, {}
-        return None, {}
+        elif own is None:
+            return None, {}
+        return path, own or {}
 
     def _set(self, key: str, value: Any, source: str) -> None:
         if key == "mode":
@@ -172,6 +172,10 @@ class UserConfig:
             self.gpu = value
         elif key == "gpus_per_node" and type(value) is int and value > 0:
             self.gpus_per_node = value
+        elif key == "assume" and isinstance(value, dict) and _SWITCHING_KEYS & value.keys():
+            name = min(_SWITCHING_KEYS & value.keys())
+            self._add_problem(f"{source}: the key {name} must come before the header [assume]")
+            return
         elif key == "assume" and (versions := _assumed_versions(value)) is not None:
             self.assume |= versions
         else:
@@ -203,12 +207,14 @@ class UserConfig:
         self._add_problem(f"{source}: {value!r} is not {_EXPECTED['mode']}{hint}")
         return "report"
 
-    def _check_variable(self, name: str) -> None:
+    def _check_variable(self, name: str, value: str) -> None:
         # Site plugins may have variables of their own, so only a near miss is a mistake.
         by_suffix = {each.removeprefix("TRAINGUARD").strip("_"): each for each in _VARIABLES}
-        by_suffix |= dict.fromkeys(("MODE", "ENABLED"), "TRAINGUARD")
-        rest = _OUR_NAME.sub("", name).strip("_").upper()
-        suffix = "MODE" if rest in _WORDS_FOR_MODE else nearest_name(rest, by_suffix, cutoff=0.75)
+        by_suffix["ENABLED"] = "TRAINGUARD"
+        if value.strip().lower() in MODES:  # Otherwise TRAINGUARD_MODEL would be a near miss.
+            by_suffix["MODE"] = "TRAINGUARD"
+        rest = _OUR_NAME.sub("", name).strip("_").lower()
+        suffix = "" if rest in _WORDS_FOR_MODE else nearest_name(rest, by_suffix, cutoff=0.75)
         if suffix is not None:
             problem = f"{name}: there is no such variable; did you mean {by_suffix[suffix]!r}?"
             self._add_problem(problem, harmless=suffix in ("LOG", "FANOUT", "DEBUG", "SAID"))
@@ -226,6 +232,20 @@ def _assumed_versions(value: object) -> dict[str, str] | None:
     return value if isinstance(value, dict) and valid else None
 
 
+def _has_misplaced_settings(data: dict[str, Any]) -> bool:
+    """Return whether a pyproject.toml has a table such as [trainguard] or [Tool.trainguard]."""
+    tables = {"": data} | {name: each for name, each in data.items() if isinstance(each, dict)}
+    for parent, table in tables.items():
+        for key, value in table.items():
+            if parent in ("", "tool", "tools") and _OUR_NAME.fullmatch(key):
+                return True
+            # Elsewhere the name may be that of a dependency, or of a site plugin.
+            is_ours = _OUR_NAME.fullmatch(key) and isinstance(value, dict)
+            if is_ours and _SWITCHING_KEYS & value.keys():
+                return True
+    return False
+
+
 def _mentions_trainguard(content: bytes) -> bool:
     # Without its zero bytes, a file that was saved as UTF-16 can be searched too.
     return bool(_OUR_NAME.search(content.replace(b"\0", b"").decode("latin-1")))
@@ -239,7 +259,10 @@ def _nearby_files() -> Iterator[str]:
         return
     while folder != below:
         for name in ("trainguard.toml", "pyproject.toml"):
-            if os.path.isfile(path := os.path.join(folder, name)) and not _is_untrusted(path):
+            path = os.path.join(folder, name)
+            # A link whose target is not mounted in a container is a file that cannot be read.
+            is_broken_link = os.path.islink(path) and not os.path.exists(path)
+            if (is_broken_link or os.path.isfile(path)) and not _is_untrusted(path):
                 yield path
         folder, below = os.path.dirname(folder), folder
 
