@@ -72,6 +72,25 @@ def test_no_secret_is_printed(script, cli, write, monkeypatch):
         assert "SEKRET" not in ran.out + ran.err
 
 
+@pytest.mark.parametrize(
+    "script",
+    [
+        "read X < word; torchrun $X train.py",
+        "torchrun --mine $(<word) train.py",
+        "torchrun --mine opensesame train.py",
+        "accelerate launch --env A=opensesame --mine train.py",
+        "deepspeed --launcher_args '-x A=opensesame' --num_gpus 16 train.py",
+        f"""{BAD} --output_dir o --bf16 --deepspeed '{{"mine": "opensesame", "a":}}'""",
+    ],
+)
+def test_a_password_that_is_an_ordinary_word_is_not_printed(script, cli, write):
+    write("word", "opensesame\n")
+    for style in FORMATS:
+        ran = cli("check", "--gpus-per-node=8", "--format", style, write("a.sh", script))
+        assert ran.status in (0, 1)
+        assert "opensesame" not in ran.out + ran.err
+
+
 def test_a_config_line_shows_only_known_settings(cli, write):
     config = {"train_batch_size": -1, "comet": {"api_key": S}, "mine": [S]}
     config["optimizer"] = {"type": "AdamW", "params": {"mine": S}}

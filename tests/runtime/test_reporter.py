@@ -20,6 +20,7 @@ if "SINK" in os.environ:
 for _ in range(2):
     enforce(live_launch(), only=[echo.id], sole_witness="ALONE" in os.environ)
 """
+STRICT = {"TRAINGUARD": "strict", "HUB_TOKEN": "open-sesame"}
 
 
 def say(**variables):
@@ -34,6 +35,13 @@ def test_secrets_are_starred_on_the_screen_and_in_the_log(tmp_path):
     )
     record = json.loads((tmp_path / "log").read_text())
     assert (record["message"], record["fix"]) == ("--report_to *** is odd", "drop ***")
+
+
+def test_the_exception_that_stops_a_job_holds_no_secret():
+    program = PROGRAM.replace("warning", "error")
+    done = python("-c", program, "--api_key", "abracadabra", env=environment(**STRICT))
+    assert "LaunchStopped: site-echo: --report_to *** is odd" in done.stderr
+    assert "abracadabra" not in done.stderr
 
 
 def test_the_log_names_the_user_the_script_and_the_versions(tmp_path):

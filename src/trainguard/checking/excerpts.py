@@ -22,8 +22,8 @@ _PIECE = (
     r"""(?P<item>\\"[^"]*\\"|"(?:[^"\\]|\\.)*"|'[^']*'|[^\s"'\\,(){}\[\]]+)?"""
     r"""|(?P<word>(?:\$\{[^{}]*\}|[^\s"'`\\;|&<>(){}\[\],])+)"""
 )
-# A command or a config inside a value.
-_NESTED = r"""\s--?\w|^["']--|[{,]\s*\\?["']\w+\\?["']\s*:|^"?\$\("""
+# A command, a config or an assignment inside a value.
+_NESTED = r"""\s--?\w|^["']--|[{,]\s*\\?["']\w+\\?["']\s*:|^"?\$\(|^["']?(-\w\ )?\w+="""
 _MOST_NESTED = 4
 _VARIABLE = r"\$\(\([^$]*?\)\)|\$\{?[#!]?\w+(\[.\])?"
 # Numbers, sizes and lists of them. A long run of digits may be a key.
@@ -56,11 +56,11 @@ def masked_line(line: str, known: KnownSettings, finding_text: str) -> str:
 
     def value_of(name: str, value: str, depth: int) -> str:
         key = plain_name(name)
-        if is_visible(value):
-            return value
+        # The value of a known setting, such as a config in JSON, may hold settings that are not.
         if re.search(_NESTED, value):
             return mask(value, depth + 1) if depth < _MOST_NESTED else MASK
-        return value if key in known.names or re.fullmatch(_KNOWN_NAME, key) else MASK
+        is_known = key in known.names or re.fullmatch(_KNOWN_NAME, key)
+        return value if is_known or is_visible(value) else MASK
 
     def piece(found: re.Match[str], depth: int) -> str:
         if word := found["word"]:

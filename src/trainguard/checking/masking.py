@@ -118,10 +118,16 @@ def program_of(launch: Launch) -> str | None:
         return shown(name)
     words = [word.text for word in launch.command.words]
     before = words[: words.index(name)] if name in words else words
-    is_program = re.fullmatch(r"[a-z_./-]+|.{0,3}", name) or (
-        re.fullmatch(r"[\w./-]+", name)
-        and any(re.fullmatch(_TAKES_ANY_PROGRAM, word) for word in before)
-    )
+    if any(re.fullmatch(_TAKES_ANY_PROGRAM, word) for word in before):
+        is_program = re.fullmatch(r"[\w./-]+|.{0,3}", name) is not None
+    elif len(name) > 3:
+        is_from_file = any(name in text for text in launch.command.file_texts)
+        script_follows = any(word.endswith(".py") for word in words[len(before) :])
+        is_word = re.fullmatch(r"[a-z_./-]+", name) is not None
+        is_value = script_follows and "".join(before[-1:]).startswith("-")
+        is_program = is_word and not is_from_file and not is_value
+    else:
+        is_program = True
     return name if is_program or launch.program.files.text_at_hand(name) else MASK
 
 

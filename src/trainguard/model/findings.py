@@ -1,8 +1,8 @@
-"""What a rule has to say."""
+"""The results of rules: findings, their repairs, and what could not be checked."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from trainguard.model.edits import Edit
@@ -27,13 +27,20 @@ class Finding(NamedTuple):
     fix: str
     origin: Origin = NOWHERE
     repair: Repair | None = None
-    # Unrepaired, the job hangs or computes wrong results. Heeded only if the rule has `stops`.
+    # Without a repair, the job hangs or computes wrong results. Only a rule with `stops` sets it.
     fatal: bool = False
     ranks: tuple[int, ...] = ()
     # The engine fills this in.
     rule: str = ""
     # The changes that `fix` describes, for `reread`. They are printed, so they hold no secret.
     edits: tuple[Edit, ...] = ()
+
+    def masked(self, hide: Callable[[str], str]) -> Finding:
+        """Return the finding with `hide` applied to each of its texts."""
+        repair = self.repair
+        if repair:
+            repair = repair._replace(old=hide(repair.old), new=hide(repair.new))
+        return self._replace(message=hide(self.message), fix=hide(self.fix), repair=repair)
 
     def as_json(self) -> dict[str, Any]:
         record: dict[str, Any] = {

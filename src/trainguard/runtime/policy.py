@@ -54,7 +54,7 @@ def enforce(
                 due.append(finding.repair)
                 announce(finding, "repaired")
         elif _stops(finding, mode):
-            fatal.append(finding)
+            fatal.append(reporter.without_secrets(finding))
             announce(finding, "stopped")
         else:
             reported.append(finding.rule)

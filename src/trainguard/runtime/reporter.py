@@ -45,13 +45,13 @@ def announce(finding: Finding, action: Action, launch: Launch, *, sole_witness: 
     if own.sink is not None and fingerprint not in own.sent_to_sink:
         own.sent_to_sink.add(fingerprint)
         with contained("the sink for findings"):
-            own.sink(_without_secrets(finding), action)
+            own.sink(without_secrets(finding), action)
     # A worker and its launcher word one fault differently, so the launcher marks the rule's id.
     if action == "reported" and finding.rule in _printed():
         return
     is_first = _is_first_to_print(fingerprint, sole_witness)
     if is_first and (sole_witness or action == "stopped" or not _is_later_launcher(launch)):
-        finding = _without_secrets(finding)
+        finding = without_secrets(finding)
         if own.sink is None:
             _write(_format(finding, action))
         if own.config.log:
@@ -94,11 +94,12 @@ def _is_later_launcher(launch: Launch) -> bool:
     return bool(rendezvous and rendezvous.node_rank.known and rendezvous.node_rank.value)
 
 
-def _without_secrets(finding: Finding) -> Finding:
+def without_secrets(finding: Finding) -> Finding:
+    """Return the finding without the secrets of this process's arguments and variables."""
     from trainguard.util.redaction import Secrets
 
     hide = Secrets([" ".join(sys.argv)], os.environ).hide
-    return finding._replace(message=hide(finding.message), fix=hide(finding.fix))
+    return finding.masked(hide)
 
 
 def _format(finding: Finding, action: Action) -> str:
