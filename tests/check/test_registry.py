@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support.processes import environment, run
+from trainguard.engine.registry import Registry
 
 HEAD = "from trainguard.api import *\nfrom trainguard.hookspecs import hookimpl\n"
 FAULTY = "torchrun --nproc_per_node 4 t.py"
@@ -82,3 +83,9 @@ def test_what_any_plugin_reads_counts_as_read(check_with, write):
     )
     names = ("read.yaml", "peeked.yaml", "a.stored", "a.left", "a.marked")
     assert [name for name in names if name in reasons] == ["peeked.yaml", "a.left"]
+
+
+def test_a_plugin_is_disabled_with_the_one_that_it_builds_on():
+    registry = Registry({"accelerate"})
+    assert "transformers" not in registry.plugins
+    assert (registry.disabled_with["transformers"], registry.problems) == ("accelerate", [])

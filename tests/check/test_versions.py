@@ -19,6 +19,8 @@ from trainguard.model.versions import Versions, matches
 LAUNCH = "torchrun t.py --output_dir o --bf16 true --warmup_ratio 0.1"
 FILES = {
     "t.py": "from transformers import HfArgumentParser, Trainer, TrainingArguments\n",
+    "empty/bin/activate": "",
+    "fork/src/transformers/__init__.py": "",
     **environment_files("old", transformers="4.52.3", torch="2.7.0"),
     **environment_files("miniconda3/envs/older", transformers="4.50.0"),
     **environment_files("new", transformers="5.20.0"),
@@ -40,6 +42,15 @@ def transformers_of(report):
         ("source /absent/bin/activate\n", None),
         ("conda activate absent\n", None),
         ("srun --container-image=x.sqsh ", None),
+        ("#!/bin/sh\n#SBATCH --environment=pytorch\nsrun ", None),
+        ("#!/bin/sh\n#SBATCH --uenv=pytorch/v2\nsrun ", None),
+        ("source empty/bin/activate\n", None),
+        ("workon old\n", None),
+        ("source new/bin/activate; deactivate\n", None),
+        ("export PYTHONPATH=$PWD/fork/src:$PYTHONPATH\n", None),
+        ("PYTHONPATH=/absent/transformers/src ", None),
+        ("PYTHONPATH=$WORK/transformers-main/src ", None),
+        ("source old/bin/activate\nPYTHONPATH=$PWD:/absent/lib ", "4.52.3"),
         ("apptainer exec x.sif ", None),
         ("pip install transformers==4.52.3\n", None),
     ],
@@ -49,6 +60,12 @@ def test_the_login_nodes_version_causes_no_error(before, version):
     assert (transformers_of(report), alarms(report)) == ([version], [])
     if version is None:
         assert any(str(each.remedy).startswith("--assume") for each in report.not_checked)
+
+
+def test_another_python_has_other_packages():
+    script = LAUNCH.replace("torchrun", "python3.7 -m torch.distributed.run")
+    report = check_script(script, FILES)
+    assert (transformers_of(report), alarms(report)) == ([None], [])
 
 
 def test_two_launches_of_one_script_have_their_own_versions():

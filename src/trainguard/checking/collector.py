@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from trainguard.checking.masking import secrets_of
 from trainguard.checking.report import Report
@@ -67,17 +67,14 @@ class FindingCollector:
     def _apply(self, launch: Launch, rules: list[Rule], places: set[Origin]) -> None:
         # The global mode is for running jobs. Someone who asks for a check wants its findings.
         config = self._config
-        rules = [
-            rule
-            for rule in rules
-            if rule.id not in config.disabled and config.rule_modes.get(rule.id) != "off"
-        ]
+        rules = [rule for rule in rules if not self._is_off(rule.id)]
+        related = {rule.id: rule.silenced_with for rule in rules if rule.silenced_with}
         self._guarded.update(r.id for r in rules if r.repairs and config.mode_of(r.id) == "repair")
         findings, not_checked = apply_rules(launch, rules, self._limit.enforce)
         places = {launch.origin, *places}
         commented = {place for place in places if self._sources.directives(place.file)}
         for finding in sorted(findings, key=lambda each: _position(each, launch)):
-            if not self._sources.silence(finding.rule, {finding.origin, *commented}):
+            if not self._is_silenced(finding, related.get(finding.rule), commented):
                 self._findings.setdefault((finding.rule, finding.message, finding.origin), finding)
         for reason, remedy in launch.unread:
             self._not_checked[NotChecked("", shown(reason), remedy, launch.origin)] = None
@@ -86,6 +83,18 @@ class FindingCollector:
                 self._not_checked[each] = None
         if not any(str(each.remedy).startswith("--assume") for each in not_checked):
             self._note_unknown_versions(launch)
+
+    def _is_off(self, rule_id: str) -> bool:
+        return rule_id in self._config.disabled or self._config.rule_modes.get(rule_id) == "off"
+
+    def _is_silenced(self, finding: Finding, related: str | None, commented: set[Origin]) -> bool:
+        places = {finding.origin, *commented}
+        if related and (self._is_off(related) or self._sources.silence(related, places)):
+            return True
+        # The plugin that has the related rule may be disabled.
+        if related and self._config.disabled and related not in self._registry.rules:
+            return True
+        return self._sources.silence(finding.rule, places)
 
     def _note_unknown_versions(self, launch: Launch) -> None:
         """Readers accept what any release accepts, so a pass says little if none is known."""
@@ -116,7 +125,7 @@ class FindingCollector:
         )
         hide = functools.cache(lambda text: secrets.hide(_bounded(text)))
         return Report(
-            [_masked(each, hide) for each in self._findings.values()],
+            [each.masked(hide) for each in self._findings.values()],
             [
                 each._replace(reason=hide(each.reason), remedy=each.remedy and hide(each.remedy))
                 for each in self._not_checked
@@ -128,13 +137,6 @@ class FindingCollector:
             secrets,
             self._sources,
         )
-
-
-def _masked(finding: Finding, hide: Callable[[str], str]) -> Finding:
-    repair = finding.repair
-    if repair:
-        repair = repair._replace(old=hide(repair.old), new=hide(repair.new))
-    return finding._replace(message=hide(finding.message), fix=hide(finding.fix), repair=repair)
 
 
 def _bounded(text: str) -> str:

@@ -5,30 +5,40 @@ from __future__ import annotations
 import os
 import re
 import sys
+from collections.abc import Sequence
 
 from trainguard.model.command import Command
 from trainguard.model.files import Files, short_path
-from trainguard.model.holes import has_hole
+from trainguard.model.holes import shown
 from trainguard.model.settings import Settings
 from trainguard.model.versions import OWN_INSTALLATION, Installation
 from trainguard.util import package_metadata
 
 
-def installation_of(command: Command) -> Installation:
+def installation_of(command: Command, packages: Sequence[str]) -> Installation:
     python = command.python
     if python.unknown:
         return Installation.unseen(python.unknown.reason)
     prefix = python.prefix or _activated_by_caller(command.env)
-    added = _python_path(command)
+    path = _python_path(command)
+    added = [each for each in path if any(name.endswith(".dist-info") for name in _names_in(each))]
+    checkouts = tuple(
+        (package, shown(folder))
+        for folder in path
+        for package in packages
+        if folder not in added and _holds_source_of(package, folder)
+    )
     if prefix is None:
         if not added:
-            return OWN_INSTALLATION
-        return Installation("here or on the script's PYTHONPATH", (*added, *sys.path))
+            return Installation(checkouts=checkouts) if checkouts else OWN_INSTALLATION
+        place = "here or on the script's PYTHONPATH"
+        return Installation(place, (*added, *sys.path), checkouts=checkouts)
     interpreters = (os.path.join(prefix, "bin", name) for name in ("python", "python3"))
     return Installation(
         f"in {short_path(prefix)}" + (" or on the script's PYTHONPATH" if added else ""),
         (*added, *_package_folders(prefix)),
         next(filter(os.path.exists, interpreters), None),
+        checkouts=checkouts,
     )
 
 
@@ -48,16 +58,20 @@ def _activated_by_caller(env: Settings) -> str | None:
 
 
 def _python_path(command: Command) -> list[str]:
-    """Return the folders with installed packages that the script itself puts on PYTHONPATH."""
+    """Return the folders that the script itself puts on PYTHONPATH."""
     setting = command.env.setting("PYTHONPATH")
     if not (setting.origin.file and isinstance(setting.raw, str)):
         return []
-    folders = (command.files.resolve(each) for each in setting.raw.split(":")[:100] if each)
-    return [
-        folder
-        for folder in folders
-        if not has_hole(folder) and any(name.endswith(".dist-info") for name in _names_in(folder))
-    ]
+    return [command.files.resolve(each) for each in setting.raw.split(":")[:100] if each]
+
+
+def _holds_source_of(package: str, folder: str) -> bool:
+    words = package.split("-")
+    if os.path.isdir(folder):
+        return os.path.isfile(os.path.join(folder, *words, "__init__.py"))
+    # Of a folder that is not on this machine, only the name is known.
+    name = os.path.basename(folder.removesuffix("/src")).lower()
+    return re.split(r"[-_.]", name)[0] == words[0]
 
 
 def _package_folders(prefix: str) -> tuple[str, ...]:

@@ -61,7 +61,7 @@ def reader_for(
 
     def versions_for(command: Command) -> Versions:
         limit.enforce()
-        return versions_in(installation_of(command))
+        return versions_in(installation_of(command, own.packages))
 
     env = dict(os.environ if env is None else env)
     own = versions_in(OWN_INSTALLATION)

@@ -54,6 +54,8 @@ def _gather() -> dict[str, Any]:
 def _plugin_state(name: str) -> str:
     if name in session.current().config.disabled:
         return "disabled"
+    if other := session.current().registry.disabled_with.get(name):
+        return f"disabled, because it builds on {other}"
     return "loaded" if name in session.current().registry.plugins else "failed to load"
 
 

@@ -47,13 +47,17 @@ class Registry:
         self.hook: Any = self._manager.hook
         # Mistakes in the plugins, each of which means that some check may be missing.
         self.problems: list[str] = []
+        # The plugins that are off because of another, with the name of that one.
+        self.disabled_with: dict[str, str] = {}
         self._plugin_of: dict[object, str] = {}
         enabled = {name: _entry_points()[name] for name in installed_plugins()}
         for name, target in (_CORE | enabled).items():
             if name in _CORE or name not in disabled:
                 try:
                     plugin = _load(target)
-                    if not any(each in disabled for each in getattr(plugin, "BUILDS_ON", ())):
+                    if off := [n for n in getattr(plugin, "BUILDS_ON", ()) if n in disabled]:
+                        self.disabled_with[name] = off[0]
+                    else:
                         self._register(name, plugin)
                 except Exception as failure:
                     self._skip(f"the plugin {name}", failure)

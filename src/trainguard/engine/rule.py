@@ -49,6 +49,7 @@ class Rule:
     repairs: bool = False
     stops: bool = False
     evidence: str | None = None
+    silenced_with: str | None = None
 
     @property
     def manual(self) -> str:
@@ -117,9 +118,16 @@ def diagnostic(
     *,
     phases: Collection[Phase] = (),
     evidence: str | None = None,
+    silenced_with: str | None = None,
 ) -> Rule:
-    """Declare a fault that only a reader can see. The reader passes it to `Launch.report`."""
-    return Rule(id, None, severity, manual, phases=phases, evidence=evidence)
+    """Declare a fault that only a reader can see. The reader passes it to `Launch.report`.
+
+    silenced_with: the id of another plugin's rule for the same kind of fault. A user who has
+        switched off or ignored that rule does not get this one from `check` either.
+    """
+    return Rule(
+        id, None, severity, manual, phases=phases, evidence=evidence, silenced_with=silenced_with
+    )
 
 
 def rules_in(*modules: ModuleType) -> list[Rule]:

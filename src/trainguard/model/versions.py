@@ -83,12 +83,19 @@ class Installation(NamedTuple):
     interpreter: str | None = sys.executable
     # Why nothing is known about it, such as "the job runs in a container".
     hidden: str | None = None
+    # Each package whose source code the script puts on PYTHONPATH, with that folder.
+    checkouts: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def unseen(cls, reason: str) -> Installation:
         return cls("", (), None, reason)
 
+    def checkout_of(self, package: str) -> str | None:
+        return next((folder for name, folder in self.checkouts if name == package), None)
+
     def version(self, package: str) -> str | None:
+        if self.checkouts and self.checkout_of(package):
+            return None
         if self.folders is None:
             return installed_version(package)
         return package_metadata.version(package, self.folders)
@@ -164,6 +171,8 @@ class Versions:
             reason = f"{package} is not installed {self.installation.place}"
             if hidden := self.installation.hidden:
                 reason = f"the version of {package} is not known, because {hidden}"
+            elif checkout := self.installation.checkout_of(package):
+                reason = f"the job may import {package} from {checkout} through PYTHONPATH"
             raise NotKnown(Unknown(reason, remedy))
         try:
             version = release(text)

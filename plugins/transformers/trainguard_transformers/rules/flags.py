@@ -9,8 +9,10 @@ from trainguard.api import (
     Finding,
     FlagProblem,
     Launch,
+    NotKnown,
     Origin,
     Release,
+    Unknown,
     Word,
     dest_of,
     error,
@@ -24,7 +26,7 @@ from trainguard.api import (
 from trainguard_transformers.readers.fsdp import OPTIONS
 from trainguard_transformers.readers.trainer import CONFIG_SUFFIXES, TRAINER_INPUT
 from trainguard_transformers.releases import RELEASES, trainer_flags
-from trainguard_transformers.sections import RECIPE
+from trainguard_transformers.sections import RECIPE, TRAINER
 
 # What replaces a field that was removed. {0} is the dashes of a flag, or nothing in a recipe.
 _REPLACEMENTS = {
@@ -86,6 +88,18 @@ def invalid_flag(launch: Launch) -> Iterator[Finding]:
         }
     if missing:
         yield finding(*_explain_missing(release, missing), next(iter(missing.values())).origin)
+    if not release.version and RECIPE not in launch:
+        _require_in_every_release(launch, release)
+
+
+def _require_in_every_release(launch: Launch, release: Release) -> None:
+    """Raise NotKnown if only some of the releases that the job may run have one of its flags."""
+    oldest, newest = (RELEASES.exactly(release.candidates[end]).entries for end in (0, -1))
+    for field, setting in launch[TRAINER].entries.items():
+        flag = f"--{field}"
+        if setting.given and flag in release.entries and not (flag in oldest and flag in newest):
+            reason, remedy = release.not_exact
+            raise NotKnown(Unknown(f"{setting.name} may not be accepted: {reason}", remedy))
 
 
 def _leftovers(words: tuple[Word, ...], release: Release) -> Iterator[tuple[Word, Word]]:

@@ -125,11 +125,10 @@ def _tag_from_requirements(torch: Distribution) -> str:
     return f"cu{found[1]}{found[2]}" if found else ""
 
 
-# Other packages are left out, since a training job probably does not import them.
-_TRAINING_PACKAGES = tuple(
-    """accelerate axolotl bitsandbytes datasets deepspeed flash-attn huggingface-hub liger-kernel
-    llamafactory megatron-bridge megatron-core ms-swift peft tokenizers torch torchao torchvision
-    transformer-engine transformers trl unsloth vllm xformers""".split()  # noqa: SIM905
+# These and the plugins' frameworks are compared. A training job probably imports no others.
+_TRAINING_LIBRARIES = tuple(
+    """bitsandbytes datasets flash-attn huggingface-hub liger-kernel peft tokenizers torchao
+    torchvision transformer-engine unsloth vllm xformers""".split()  # noqa: SIM905
 )
 # A requirement with a marker is left out, since it may belong to an extra or to another platform.
 _REQUIREMENT = r"([\w.-]+)(?:\[[^\]]*\])? ?\(?([<>=!~][^;()]*)\)?"
@@ -147,7 +146,8 @@ def requirements_conflict(launch: Launch) -> Iterator[Finding]:
     if launch.live or launch.launcher is None:
         return
     folders = versions.installation.folders
-    found = (package_metadata.find(each, folders) for each in _TRAINING_PACKAGES)
+    packages = filter(versions.text, sorted({*versions.packages, *_TRAINING_LIBRARIES}))
+    found = ((each, package_metadata.find(each, folders)) for each in packages)
     for package, other, specifier in _conflicts(tuple(found)):
         if not (versions.is_assumed(package) or versions.is_assumed(other)):
             yield note(
@@ -158,8 +158,8 @@ def requirements_conflict(launch: Launch) -> Iterator[Finding]:
 
 
 @functools.lru_cache(maxsize=8)
-def _conflicts(found: tuple[Distribution | None, ...]) -> list[tuple[str, str, str]]:
-    installed = {name: each for name, each in zip(_TRAINING_PACKAGES, found, strict=True) if each}
+def _conflicts(found: tuple[tuple[str, Distribution | None], ...]) -> list[tuple[str, str, str]]:
+    installed = {name: each for name, each in found if each}
     conflicts = []
     for package, distribution in installed.items():
         for line in distribution.requirements:

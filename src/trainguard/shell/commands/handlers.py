@@ -69,6 +69,7 @@ _BY_HANDLER = {
     " setsid numactl taskset sudo unbuffer",
     "commands.wrappers:manager": "conda mamba micromamba uv poetry pixi pdm pipenv nsys"
     " pyenv spack",
+    "commands.wrappers:switch_environment": "workon deactivate",
     "commands.wrappers:remote": "ssh pdsh clush ds_ssh pbs_tmrsh",
     "commands.wrappers:xargs": "xargs",
 }

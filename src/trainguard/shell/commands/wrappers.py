@@ -98,6 +98,13 @@ def manager(shell: Shell, words: list[str]) -> Status:
     return shell.status
 
 
+def switch_environment(shell: Shell, words: list[str]) -> Status:
+    """Follow virtualenvwrapper's `workon`, and the function that leaves a virtual environment."""
+    cause = f"whichever environment `{words[0]}` selects"
+    python_environment.select(shell, python_environment.unseen(shell, cause))
+    return True
+
+
 def _change_environment(shell: Shell, tool: str, arguments: list[str]) -> None:
     action, *operands = [each for each in arguments if not each.startswith("-")] or [""]
     if tool in _CONDA and action == "activate":

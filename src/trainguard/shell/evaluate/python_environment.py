@@ -81,6 +81,15 @@ def source_activation(shell: Shell, path: str, arguments: list[str]) -> None:
 
 def of_command(shell: Shell, program: str) -> PythonEnvironment:
     """Return the environment of a command whose first word is `program`."""
+    environment = _found_by_path(shell, program)
+    if program.startswith("python3.") and not environment.unknown:
+        prefix = environment.prefix or sys.prefix
+        if not os.path.exists(os.path.join(prefix, "bin", program)):
+            return unseen(shell, f"the environment of {shown(program)}, which cannot be found here")
+    return environment
+
+
+def _found_by_path(shell: Shell, program: str) -> PythonEnvironment:
     if "/" in program and not program.endswith(".py"):
         return at_prefix(shell, _two_up(program) or ".")
     if HOLE.fullmatch(program):

@@ -11,7 +11,12 @@ from trainguard.model.holes import FIRST_HOST, described, has_hole, shown
 from trainguard.model.settings import Setting, Unknown
 from trainguard.shell.commands.slurm import faults
 from trainguard.shell.commands.slurm.layout import Layout, lay_out, requested_nodes, with_resources
-from trainguard.shell.commands.slurm.options import Options, directives, parse_options
+from trainguard.shell.commands.slurm.options import (
+    IMAGE_OPTIONS,
+    Options,
+    directives,
+    parse_options,
+)
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.limits import MAX_ITEMS
 from trainguard.shell.syntax.text import Unsupported, from_document, to_document, unlines
@@ -122,7 +127,7 @@ def start_job(shell: Shell, script: Document | None, given: Options | None = Non
         state.export("SLURM_JOB_GPUS", state.scalar("CUDA_VISIBLE_DEVICES") or "", given=False)
     elif gpus.known or "exclusive" in options:
         export_count(shell, gpus, "SLURM_GPUS_ON_NODE")
-    if "container-image" in options:
+    if options.keys() & IMAGE_OPTIONS:
         from trainguard.shell.commands.containers import enter_pyxis
 
         enter_pyxis(shell, options)

@@ -28,6 +28,8 @@ _SHORT = {
 }
 _SYNONYMS = {"tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
 USED = (*_SHORT.values(), "ntasks-per-node", "gpus-per-node", "gpus-per-task", "gres", "export")
+# With one of these, the command runs in an image. The last two are those of the Alps system.
+IMAGE_OPTIONS = frozenset(("container-image", "container-name", "container", "environment", "uenv"))
 # These take no value, or take one only after an equals sign.
 _SWITCHES = names(
     "-E -H -h -I -K -k -l -O -Q -s -u -V -v -X -Z --contiguous --disable-status --exact "

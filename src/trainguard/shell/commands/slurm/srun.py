@@ -16,7 +16,7 @@ from trainguard.shell.commands.slurm.layout import (
     requested_nodes,
     with_resources,
 )
-from trainguard.shell.commands.slurm.options import Options, count, parse_options
+from trainguard.shell.commands.slurm.options import IMAGE_OPTIONS, Options, count, parse_options
 from trainguard.shell.evaluate.branches import Status
 from trainguard.shell.evaluate.tasks import run_tasks
 
@@ -59,7 +59,7 @@ def srun(shell: Shell, words: list[str]) -> Status:
             task.state.export(
                 "SLURM_NTASKS_PER_NODE", described("SLURM_NTASKS_PER_NODE"), given=False
             )
-        if options.keys() & {"container-image", "container-name", "container", "environment"}:
+        if options.keys() & IMAGE_OPTIONS:
             from trainguard.shell.commands.containers import enter_pyxis
 
             enter_pyxis(task, options)
