@@ -143,6 +143,11 @@ def tiktoken(folder):
         shutil.copy(gpt2_vocabulary(ours), folder / hashlib.sha1(address.encode()).hexdigest())
 
 
+def torch_hub(folder):
+    """DINO lists the models of another repository, which it would otherwise download."""
+    write(folder / "hub/facebookresearch_xcit_main/hubconf.py", "")
+
+
 def llama(folder):
     import transformers
 

@@ -26,6 +26,7 @@ sys.path.insert(0, str(HERE.parents[1]))
 from tools.releases import CACHE, unpacked  # noqa: E402
 
 SETS = ("development", "first-try")
+NOT_NEEDED = ("gif", "png", "jpg", "mp4", "pdf", "ipynb", "pth", "pt", "npz", "zip")
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -57,6 +58,7 @@ def check_out(program, folder, options):
     folder.mkdir(parents=True)
     start = program.get("directory", ".")
     git = ["git", "-C", clone, "archive", program["commit"], *program.get("files", [start])]
+    git += [f":(exclude)*.{suffix}" for suffix in NOT_NEEDED]
     archive = subprocess.run(git, check=True, stdout=subprocess.PIPE).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
     for name, target in program.get("links", {}).items():
