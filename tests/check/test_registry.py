@@ -55,6 +55,21 @@ def test_a_misspelt_hook_is_reported(check_with):
     assert "did you mean 'trainguard_rules'" in reasons
 
 
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("def trainguard_rules():\n    return []\n", "it lacks @hookimpl"),
+        ("@hookimpl\ndef trainguard_rules():\n    return [print]\n", "print is not a Rule"),
+        ("@hookimpl\ndef trainguard_frameworks():\n    return ['x']\n", "x is not a Framework"),
+        ("raise SystemExit(0)\n", "it exits when it is imported"),
+    ],
+)
+def test_a_plugins_mistake_is_reported_and_hides_no_finding(source, cause, check_with):
+    rules, reasons = check_with(source)
+    assert rules == ["ranks-exceed-gpus"]
+    assert cause in reasons
+
+
 def test_a_duplicate_id_is_reported_and_the_built_in_rule_stays(check_with):
     rules, reasons = check_with(
         "silent = rule('ranks-exceed-gpus', 'error')(lambda launch: ())\n"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -20,7 +20,14 @@ if TYPE_CHECKING:
 
 # The core's own plugin cannot be disabled, and works even if the package's metadata is missing.
 _CORE = {"core": "trainguard.builtin.hooks"}
-_DECLARING_HOOKS = ("trainguard_rules", "trainguard_guards")
+# The hooks that return a list of declarations, with the type of each item.
+_DECLARED_TYPES = {
+    "trainguard_rules": "trainguard.engine.rule:Rule",
+    "trainguard_guards": "trainguard.hookspecs:Guard",
+    "trainguard_frameworks": "trainguard.hookspecs:Framework",
+    "trainguard_launchers": "trainguard.hookspecs:Launcher",
+}
+_HOOKS = [name for name in vars(hookspecs) if name.startswith("trainguard_")]
 
 
 @functools.cache
@@ -28,7 +35,7 @@ def _entry_points() -> dict[str, str]:
     return package_metadata.entry_points("trainguard")
 
 
-def _load(target: str) -> object:
+def _load(target: str) -> Any:
     module, _, attributes = target.partition(":")
     names = filter(None, attributes.split("."))
     return functools.reduce(getattr, names, importlib.import_module(module))
@@ -61,6 +68,8 @@ class Registry:
                         self._register(name, plugin)
                 except Exception as failure:
                     self._skip(f"the plugin {name}", failure)
+                except SystemExit:
+                    self._skip(f"the plugin {name}", ImportError("it exits when it is imported"))
 
     def _register(self, name: str, plugin: object) -> None:
         try:
@@ -68,12 +77,15 @@ class Registry:
         except pluggy.PluginValidationError:
             self._manager.unregister(name=name)  # pluggy keeps the hooks before the bad one
             raise
-        for caller in self._manager.get_hookcallers(plugin) or ():
+        callers = self._manager.get_hookcallers(plugin) or ()
+        for hook in _HOOKS:
+            if callable(getattr(plugin, hook, None)) and all(hook != each.name for each in callers):
+                self._skip(f"{hook} of the plugin {name}", TypeError("it lacks @hookimpl"))
+        for caller in callers:
             own = [each for each in caller.get_hookimpls() if each.plugin is plugin]
             for each in own:
                 if not caller.has_spec() and not each.optionalhook:
-                    known = [hook for hook in vars(hookspecs) if hook.startswith("trainguard_")]
-                    cause = f"there is no such hook{did_you_mean(caller.name, known)}"
+                    cause = f"there is no such hook{did_you_mean(caller.name, _HOOKS)}"
                     self._skip(f"{caller.name} of the plugin {name}", NameError(cause))
                 is_wrapper = each.wrapper or each.hookwrapper
                 contain = self._contained_wrapper if is_wrapper else self._contained
@@ -87,15 +99,24 @@ class Registry:
                 answer: Any = function(*arguments)
                 if isinstance(answer, Iterator):
                     answer = list(answer)
-                if hook in _DECLARING_HOOKS:
-                    for item in answer or ():
-                        self._plugin_of.setdefault(item, plugin)
-                return answer
+                return self._declared(hook, plugin, answer) if hook in _DECLARED_TYPES else answer
             except Exception as failure:
                 self._absorb(failure, hook, implementation, arguments)
                 return None
 
         return call
+
+    def _declared(self, hook: str, plugin: str, items: Iterable[object] | None) -> list[object]:
+        """Return the items that have the right type. A function that lacks `@rule` does not."""
+        kind, valid = _load(_DECLARED_TYPES[hook]), []
+        for item in items or ():
+            if isinstance(item, kind):
+                valid.append(item)
+                self._plugin_of.setdefault(item, plugin)
+            else:
+                cause = f"{getattr(item, '__name__', item)} is not a {kind.__name__}"
+                self._skip(f"an item in {hook} of the plugin {plugin}", TypeError(cause))
+        return valid
 
     def _contained_wrapper(self, hook: str, implementation: pluggy.HookImpl) -> Callable[..., Any]:
         """If a wrapper fails or returns nothing, the other plugins' answer stands."""
