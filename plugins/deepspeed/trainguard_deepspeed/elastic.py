@@ -73,7 +73,7 @@ def _sizes(batch: int, micros: tuple[int, ...], low: float, high: float) -> list
 
 
 def for_size(block: ElasticBlock, plan: Plan, gpus: float) -> Plan:
-    """Version 0.2 makes a new plan for a size that the first one lacks."""
+    """Version 0.2 of elasticity makes a second plan if the first one does not allow this size."""
     if block.version != 0.2 or gpus // block.model_parallel in plan.sizes:
         return plan
     replicas = gpus / block.gpus_per_node * block.replicas_per_node

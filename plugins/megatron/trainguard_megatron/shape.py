@@ -112,7 +112,7 @@ def _experts(args: Args, layers: int, ffn: int) -> Experts:
 
 
 def _sparse_layers(frequency: Setting[Any], layers: int) -> frozenset[int]:
-    """Every Nth layer, or the ones of a list."""
+    """Return the layers that have experts: every Nth layer, or those that a list selects."""
     text = str(frequency.value or 1).strip()
     if re.fullmatch(r"0*[1-9][0-9]{0,8}", text):
         return frozenset(range(0, layers, int(text)))

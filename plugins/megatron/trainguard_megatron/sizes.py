@@ -84,7 +84,7 @@ def ffn_size(args: Args) -> Setting[Any]:
 
 
 def counted_layers(args: Args) -> list[Setting[Any]]:
-    """The switches that each count as one more layer in the pipeline split."""
+    """Return the flags that each add one layer when the layers are divided among the stages."""
     both = args.account_for_embedding_in_pipeline_split, args.account_for_loss_in_pipeline_split
     return [each for each in both if each.value]
 
@@ -101,7 +101,7 @@ def layout_stages(text: str) -> list[str]:
 
 
 def layer_pattern(frequency: Any) -> str | None:
-    """The digits of a Python list such as ([0]*3+[1]*58), which is never run. None for the rest."""
+    """Return the items of a list such as ([0]*3+[1]*58) without running it, or else None."""
     text, before = re.sub(r"[\s,]", "", str(frequency)), None
     while text != before and len(text) <= MAX_LAYERS + 2:
         before = text
@@ -114,7 +114,7 @@ def layer_pattern(frequency: Any) -> str | None:
 
 
 def virtual_stages(args: Args) -> tuple[int, Setting[Any]] | None:
-    """The model chunks on each rank and the setting that asks for them, if there are several."""
+    """If each rank has several model chunks, return their number and its setting."""
     stages = args.pipeline_model_parallel_size.value
     chunks, remainder = 0, 0
     if (source := args.num_virtual_stages_per_pipeline_rank).value:
@@ -128,13 +128,13 @@ def virtual_stages(args: Args) -> tuple[int, Setting[Any]] | None:
 
 
 def is_hybrid(args: Args) -> bool:
-    """Whether a pattern of Mamba, attention and MLP layers makes the model."""
+    """Return whether the model is built from a pattern of Mamba, attention and MLP layers."""
     keys = "hybrid_layer_pattern", "hybrid_override_pattern", "is_hybrid_model"
     return any(args.value_if_set(key) for key in keys)
 
 
 def asks_for_flex(args: Args) -> bool:
-    """It is the default of no release, so the answer does not depend on which one runs."""
+    """No release uses the flex dispatcher by default, so the answer is the same for all of them."""
     dispatcher = args.moe_token_dispatcher_type
     is_default = not dispatcher.given and not args.launch[MEGATRON].gap
     return not is_default and dispatcher.value == "flex"

@@ -50,7 +50,9 @@ def read_workloads(options: argparse.Namespace) -> tuple[list[tuple[Launch, Work
             workloads.append((launch, workload_of(launch, options)))
         except NotKnown as stop:
             reason, remedy = stop.unknown
-            failures.append(f"{place_of(launch)}: {shown(reason)}" + f" ({remedy})" * bool(remedy))
+            failures.append(
+                f"{place_of(launch)}: {shown(reason)}" + (f" ({remedy})" if remedy else "")
+            )
     return workloads, list(map(secrets_of(launches).hide, failures))
 
 
@@ -89,7 +91,7 @@ def workload_of(launch: Launch, options: argparse.Namespace) -> Workload:
 
 
 def _fill_ranks(launch: Launch, options: argparse.Namespace) -> list[str]:
-    """A lone config gets a rank for each GPU of the options, unless its own count fits them."""
+    """Give a config with no launch one rank for each GPU, unless its own count matches the GPUs."""
     if launch.launcher or launch.topology.world_size.known:
         return []
     gpus = options.gpus_per_node

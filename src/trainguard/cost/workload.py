@@ -104,7 +104,7 @@ class State(NamedTuple):
 
     @property
     def casts(self) -> bool:
-        """Whether what trains is cast for each use: under autocast, or as fp32 adapters are."""
+        """Whether the trainable weights are cast for each use, as under autocast."""
         return not self.gathering and self.weights.bytes > self.compute_bytes
 
 

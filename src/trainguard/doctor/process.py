@@ -1,4 +1,4 @@
-"""Runs the doctor in this process, and ends the process whatever happens.
+"""Runs the doctor in this process, and makes sure that the process ends, even after a hang.
 
 All the work is in a daemon thread. The main thread only watches the clock and signals, so it can
 still print what is known when the work is stuck in a socket or a driver.

@@ -10,7 +10,7 @@ def summary_of(rule: Rule) -> str:
 
 
 def page_of(rule: Rule) -> str:
-    """Markdown: the docstring, then what the rule declares."""
+    """Return a rule's page in Markdown: its docstring, and then the properties that it declares."""
     facts = [f"Severity: {rule.severity}."]
     if rule.versions:
         ranges = (f"`{package}{specifier}`" for package, specifier in rule.versions.items())

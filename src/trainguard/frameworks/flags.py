@@ -1,4 +1,4 @@
-"""Reads a command line as argparse would, around unknown words."""
+"""Reads a command line as argparse would, even if some of its words are not known."""
 
 from __future__ import annotations
 

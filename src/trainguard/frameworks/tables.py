@@ -35,7 +35,7 @@ class Table:
         return iter(self._spans)
 
     def _index(self, version: Version) -> int:
-        """A release that was not extracted is taken to be like the one before it."""
+        """A release that the table lacks is assumed to be the same as the release before it."""
         return max(0, bisect.bisect_right(self.releases, version, key=release) - 1)
 
     def at(self, version: Version) -> dict[str, Facts]:
@@ -63,23 +63,23 @@ class Table:
         return {key: each for key, each in forms.items() if each}
 
     def ever(self) -> dict[str, Facts]:
-        """Every entry of any release, as the last release that has it defines it."""
+        """Return the entries of all releases, each in its most recent form."""
         return {key: spans[-1][2] for key, spans in self._spans.items()}
 
     def history(self, key: str) -> list[Facts | None]:
-        """Each form that an entry has had, and None if some release lacks it."""
+        """Return each form that an entry has had. The list holds None if some release lacks it."""
         spans = self._spans.get(key, [])
         covered = sum(last - first + 1 for first, last, _ in spans)
         return [facts for _, _, facts in spans] + [None] * (covered < len(self.releases))
 
     def removed_in(self, key: str, version: Version) -> str | None:
-        """For a key that `version` lacks: the release that dropped it, if an earlier one had it."""
+        """Return the release that removed a key which `version` lacks, if an earlier one had it."""
         index = self._index(version)
         ends = [last for _, last, _ in self._spans.get(key, []) if last < index]
         return self.releases[ends[-1] + 1] if ends else None
 
     def added_in(self, key: str, version: Version) -> str | None:
-        """For a key that `version` lacks: the next release that has it, if any."""
+        """Return the first later release that has a key which `version` lacks, if there is one."""
         index = self._index(version)
         starts = [first for first, _, _ in self._spans.get(key, []) if first > index]
         return self.releases[starts[0]] if starts else None

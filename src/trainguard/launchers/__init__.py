@@ -1,4 +1,4 @@
-"""What every launcher's reader shares."""
+"""The code that the readers of all launchers share."""
 
 from trainguard.launchers.addresses import is_loopback, is_own_host
 from trainguard.launchers.devices import build_topology, visible_gpus

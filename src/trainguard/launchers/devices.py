@@ -1,4 +1,4 @@
-"""The GPUs that a process sees, and the topology that follows."""
+"""Works out which GPUs a process sees, and builds the topology from that."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MASKS = ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", _CUDA_MASK)
 
 
 class DeviceList(NamedTuple):
-    """The entries of CUDA_VISIBLE_DEVICES that take effect, and the one that ends the list."""
+    """The valid entries of CUDA_VISIBLE_DEVICES, and the invalid one that ends the list."""
 
     devices: tuple[int | str, ...]
     stopped_at: str | None = None

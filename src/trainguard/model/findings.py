@@ -12,7 +12,7 @@ Severity = Literal["error", "warning", "note"]
 
 
 class Repair(NamedTuple):
-    """What a guard may change. `old` and `new` are for people; `changes` is for the guard."""
+    """A change that a guard may make. Users see `old` and `new`. The guard reads `changes`."""
 
     old: str
     new: str
@@ -20,7 +20,7 @@ class Repair(NamedTuple):
 
 
 class Finding(NamedTuple):
-    """`message` names the settings, their values and the consequence; `fix` is the edit."""
+    """One fault. `message` says what is set and what will happen, and `fix` says what to change."""
 
     severity: Severity
     message: str
@@ -61,7 +61,7 @@ class Finding(NamedTuple):
 
 
 class NotChecked(NamedTuple):
-    """A rule that could not decide, why, and what would settle it."""
+    """A rule that could not be applied, with the reason and with what the user can do about it."""
 
     rule: str
     reason: str
@@ -81,17 +81,17 @@ def error(
     repair: Repair | None = None,
     fatal: bool = False,
 ) -> Finding:
-    """Unguarded, the job crashes, hangs or computes wrong results."""
+    """Return a finding for a job that will crash, hang or compute wrong results."""
     return Finding("error", message, fix, _origin(at), repair, fatal)
 
 
 def warning(
     message: str, fix: str, at: Setting[Any] | Origin = NOWHERE, *, repair: Repair | None = None
 ) -> Finding:
-    """The job runs, but not as asked."""
+    """Return a finding for a job that runs, but not in the way that the user asked for."""
     return Finding("warning", message, fix, _origin(at), repair)
 
 
 def note(message: str, fix: str, at: Setting[Any] | Origin = NOWHERE) -> Finding:
-    """Advice or a deprecation. A running job does not print it."""
+    """Return a finding for a job that will crash, hang or compute wrong results."""
     return Finding("note", message, fix, _origin(at))

@@ -31,7 +31,7 @@ class Gpu(NamedTuple):
 
     @property
     def capacity_bytes(self) -> int | None:
-        """The most that a torch process can hold."""
+        """The most memory that a torch process can allocate on this GPU."""
         return self.torch_memory_bytes or self.memory_bytes
 
     def __str__(self) -> str:

@@ -18,7 +18,7 @@ class Layout:
 
     @classmethod
     def fit(cls, world_size: int, **degrees: int | None) -> Layout | None:
-        """The one axis given as None takes the ranks that are left. None if they do not divide."""
+        """Give the remaining ranks to the axis that is None. Return None if that fails."""
         fixed = cls(**{axis: degree for axis, degree in degrees.items() if degree is not None})
         left, remainder = divmod(world_size, fixed.size())
         if remainder or left < 1:
@@ -27,7 +27,7 @@ class Layout:
         return layout if layout.size() == world_size else None
 
     def size(self, *axes: str) -> int:
-        """The ranks in one group along `axes`, or, with none named, in the whole grid."""
+        """Give the remaining ranks to the axis that is None. Return None if that fails."""
         return math.prod(self.degrees[axis] for axis in axes or self.degrees)
 
     def stride(self, axis: str) -> int:

@@ -23,14 +23,14 @@ NOWHERE = Origin()
 
 
 class Unknown(NamedTuple):
-    """Stands in for a value. `reason` is a whole clause; `remedy` is what would settle it."""
+    """A value that is not known. `reason` says why, and `remedy` says how to make it known."""
 
     reason: str
     remedy: str | None = None
 
     @classmethod
     def within(cls, text: str) -> Unknown:
-        """Explain the first hole of `text`."""
+        """Return the reason why the first unknown part of `text` is not known."""
         found = HOLE.search(text)
         label = found[1] if found else "?"
         remedy = f"export {label} before checking" if label.isupper() else None
@@ -50,7 +50,7 @@ class UnknownText(Unknown):
 
 
 class NotKnown(Exception):
-    """An unknown value was touched. The engine reports the rule as not checked."""
+    """A rule has read an unknown value. The engine reports that rule as not checked."""
 
     def __init__(self, unknown: Unknown) -> None:
         super().__init__(unknown.reason)
@@ -95,7 +95,7 @@ class Setting(Generic[T]):
 
     @property
     def value(self) -> T:
-        """The value. Raises NotKnown, which a rule need not catch."""
+        """The value. If it is unknown this raises NotKnown, which a rule need not catch."""
         if unknown := self.unknown:
             raise NotKnown(unknown)
         return self.raw  # type: ignore[return-value]
@@ -120,11 +120,11 @@ class Setting(Generic[T]):
         return f"{self.name}={value}" if self.name.isupper() else f"{self.name}: {value}"
 
     def holding(self, raw: U | Unknown) -> Setting[U]:
-        """The same setting with another value."""
+        """Return the same setting with another value."""
         return Setting(self.name, raw, self.origin, given=self.given, varies=self.varies)
 
     def convert(self, function: Callable[[T], U]) -> Setting[U]:
-        """Apply `function`. The result is unknown if this is, or if `function` refuses it."""
+        """Apply `function` to the value. If the value is unknown or invalid, so is the result."""
         try:
             return self.holding(function(self.value))
         except NotKnown as error:
@@ -133,7 +133,7 @@ class Setting(Generic[T]):
             return self.holding(Unknown(f"{self} is not a valid value"))
 
     def __str__(self) -> str:
-        """The setting as it reads in a message: `--lr 1e-4`, `--bf16`, `stage=3`."""
+        """Return the setting as a message shows it: `--lr 1e-4`, `--bf16` or `stage=3`."""
         is_flag = self.name.startswith("-")
         if isinstance(self.raw, Unknown) or (is_flag and isinstance(self.raw, bool)):
             return self.name
@@ -150,7 +150,7 @@ class Setting(Generic[T]):
 
 
 def derive(name: str, compute: Callable[[], T], origin: Origin = NOWHERE) -> Setting[T]:
-    """A value computed from other settings. It is unknown if `compute` touches an unknown one."""
+    """Return a setting computed from others. It is unknown if `compute` reads an unknown value."""
     try:
         return Setting(name, compute(), origin, given=False)
     except NotKnown as error:
@@ -185,14 +185,14 @@ class Settings:
         return cls({key: Setting(key, raw, origin) for key, raw in values.items()}, origin)
 
     def get(self, key: str) -> Setting[Any] | None:
-        """The setting, or None if it is certainly absent."""
+        """Return the setting, or None if it is certainly absent. Otherwise raise NotKnown."""
         setting = self.entries.get(key)
         if setting is None and self.gap and key not in self.absent:
             raise NotKnown(self.gap)
         return setting
 
     def setting(self, key: str, default: Any = None, name: str | None = None) -> Setting[Any]:
-        """The setting, or else its default, which is unknown under a gap. Never raises."""
+        """Return the setting or its default. With a `gap`, the default is an unknown value."""
         if key in self.entries:
             return self.entries[key]
         gap = None if key in self.absent else self.gap
@@ -203,7 +203,7 @@ class Settings:
         return default if setting is None else setting.value
 
     def __contains__(self, key: str) -> bool:
-        """Whether the key was seen. Use `get` to prove that it is absent."""
+        """Return whether the key was seen. Only `get` can show that it is certainly absent."""
         return key in self.entries
 
     def __getitem__(self, key: str) -> Setting[Any]:

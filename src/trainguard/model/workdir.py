@@ -18,7 +18,7 @@ _SHORTEST_NAME_WITH_TYPO = 8
 
 
 class WorkdirGuess(NamedTuple):
-    """Where a launch is being checked. Directories are absolute."""
+    """The folders from which a job may be started. All paths are absolute."""
 
     start: str
     # The other directories that the job may start in: the script's own, then those above it.
@@ -101,7 +101,7 @@ class WorkdirGuess(NamedTuple):
 
 @functools.lru_cache(maxsize=4)
 def _files_among(words: tuple[str, ...], folder: str) -> list[str]:
-    """The words of a command that may be files of the job's tree."""
+    """Return the words of a command that may name files in the job's project."""
     files = []
     for previous, word in zip(("", *words), words, strict=False):
         value = word.partition("=")[2] if word.startswith("-") else word

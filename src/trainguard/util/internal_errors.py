@@ -1,4 +1,4 @@
-"""A failure of trainguard's own costs one line, and the job goes on."""
+"""Reports a failure of trainguard itself in one line, so that the job can continue."""
 
 import contextlib
 import os

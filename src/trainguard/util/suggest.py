@@ -1,4 +1,4 @@
-"""The nearest names and numbers that work."""
+"""Suggests the nearest valid name or number for a wrong one."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ def nearest_name(name: str, choices: Iterable[str], cutoff: float = 0.6) -> str 
 
 
 def did_you_mean(name: str, choices: Iterable[str]) -> str:
-    """The end of a message about a misspelt name, from the semicolon on."""
+    """Return "; did you mean ...?" with the nearest choice, to end a message about a wrong name."""
     nearest = nearest_name(name, choices, cutoff=0.0)
     return f"; did you mean {nearest!r}?" if nearest else ""
 

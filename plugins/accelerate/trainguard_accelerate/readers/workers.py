@@ -49,7 +49,7 @@ def add_fsdp(launch: Launch, arguments: Settings) -> FsdpOptions:
 
 
 def _may_add_wrap_policy(launch: Launch) -> bool:
-    """Scripts set one on the finished plugin, and the Trainer does so for PEFT models."""
+    """A script may add a wrap policy to the FSDP plugin, as the Trainer does for PEFT."""
     source = source_of(launch)
     if caller_arguments(launch).may_add_wrap_policy or (launch.live and not source):
         return True

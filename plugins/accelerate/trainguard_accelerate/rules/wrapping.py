@@ -1,4 +1,4 @@
-"""How FSDP cuts the model into units."""
+"""Rules about how FSDP divides the model into units."""
 
 from __future__ import annotations
 

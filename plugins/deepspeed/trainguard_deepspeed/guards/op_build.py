@@ -1,6 +1,6 @@
 """Explains why DeepSpeed could not compile one of its ops.
 
-The guard speaks only after the build has failed, so it never alarms a job whose ops are prebuilt or
+The guard reports only after the build has failed, so it never warns a job whose ops are prebuilt or
 are never needed. DeepSpeed's own exception is raised unchanged.
 """
 
@@ -22,7 +22,7 @@ def failed_to_build(call: Call) -> None:
         launch = live_launch()
         message = f"DeepSpeed must compile its op {call.get('self').name}, and cannot: {cause}."
         launch.report(OP_CANNOT_COMPILE, error(message, fix))
-        # Other nodes may have the tool that this one lacks, so each node speaks for itself.
+        # Other nodes may have the tool that this one lacks, so each node reports for itself.
         is_first = os.environ.get("LOCAL_RANK", "0") == "0"
         enforce(launch, only=[OP_CANNOT_COMPILE.id], sole_witness=is_first)
 

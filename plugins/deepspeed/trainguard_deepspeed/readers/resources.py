@@ -168,7 +168,7 @@ class Selection:
     def _allow_for_the_clusters_hostfile(
         self, flag: Setting[Any] | None, chooser: Setting[Any] | None, fix: str
     ) -> None:
-        """Some clusters put a hostfile at the default path, so its absence here proves little."""
+        """Some clusters put a hostfile at the default path, so the job may still find one."""
         placement = self.command.placement
         described = placement.gpus_per_node.known or placement.allocated_nodes.known
         if self.live or (described and not flag):

@@ -1,4 +1,4 @@
-"""A DeepSpeed config against Accelerate's flags and YAML."""
+"""Rules that compare a DeepSpeed config with Accelerate's flags and YAML."""
 
 from __future__ import annotations
 

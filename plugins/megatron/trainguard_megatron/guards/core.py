@@ -1,4 +1,4 @@
-"""Applies the rules at each point where a job has more of its facts."""
+"""Applies the rules at each point of Megatron's start at which more settings become known."""
 
 from __future__ import annotations
 

@@ -79,7 +79,7 @@ def change(config: Any, changes: Any) -> None:
 
 
 def repair_if_unfit(config: Any, launch: Launch, group: tuple[int, ...] | None = None) -> None:
-    """Take a config off the flex dispatcher if that cannot run the job."""
+    """Switch a config to another dispatcher if the flex dispatcher cannot run the job."""
     if was_switched(config):
         _undo_switch_if_unfit(config, launch, group)
         return

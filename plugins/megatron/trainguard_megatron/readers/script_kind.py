@@ -64,7 +64,7 @@ def kind_of(launch: Launch, release: Release) -> Literal["extended", "fork", "ne
 
 
 def release_of(launch: Launch) -> Release:
-    """A `megatron` folder that the script can import comes before the installed package."""
+    """Return the job's release. A checkout that the script imports wins over the installed one."""
     if launch.program and (found := _checkout(launch, launch.program)):
         version, file = found
         stated = launch.versions.text(_PACKAGE) or ""

@@ -1,4 +1,4 @@
-"""The global batch against the micro batch, the ranks and the pipeline schedule."""
+"""Rules that compare the global batch with the micro batch, the ranks and the pipeline."""
 
 from __future__ import annotations
 

@@ -43,7 +43,8 @@ def expert_overlap(launch: Launch) -> Iterator[Finding]:
     ranks, stages = args.expert_model_parallel_size, args.pipeline_model_parallel_size
     refused = [args.moe_shared_expert_overlap]
     if ranks.value == 1:
-        refused.append(ranks)
+        message = f"{overlap} needs expert parallelism, but the job has {ranks}. {STOPS}"
+        yield error(message, f"Set {ranks.name} to 2 or more, or remove {overlap}.", overlap)
     if "moe" in (args.recompute_modules.value or ()) and args.since("0.17"):
         refused.append(args.recompute_modules)
     full = args.recompute_granularity.value == "full"

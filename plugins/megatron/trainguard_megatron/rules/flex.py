@@ -1,4 +1,4 @@
-"""DeepEP and HybridEP against the GPU, the hosts and the model."""
+"""Rules on whether DeepEP and HybridEP can run with the job's GPU, hosts and model."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The model's shape against itself and against tensor parallelism."""
+"""Rules on whether the model's sizes fit each other and the tensor-parallel size."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Parallel sizes against the world, the sequence and the environment."""
+"""Rules that compare the parallel sizes with the ranks, the sequence and the environment."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Layers against pipeline stages."""
+"""Rules on how the layers are divided among the pipeline stages."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Number formats against each other and against the GPU."""
+"""Rules on whether the number formats fit each other and the GPU."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class Leader:
         self._links: int | None = None
 
     def call(self, first: bool) -> None:
-        """Start a run. A rank that takes over does not wait long, since the others already have."""
+        """Start a run. A rank that replaces the leader waits less than the leader did."""
         start, everyone = monotonic(), self.members
         seconds = max(SHORTEST_STEP, self.clock.timeout * (ARRIVAL if first else _ROLL))
         self._roll("call", seconds, self.clock.arrival_seconds_left)

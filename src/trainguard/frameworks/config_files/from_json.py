@@ -93,7 +93,7 @@ def _syntax_error(document: Document, failure: Exception) -> ConfigSyntaxError:
 
 
 def _quote_holes(text: str) -> str:
-    """Make a string of each bare word that a script left unknown."""
+    """Put quotes around each unquoted value that has an unknown part, so that it is valid JSON."""
 
     def quoted(match: re.Match[str]) -> str:
         word = match[0]

@@ -41,7 +41,7 @@ def declare(shell: Shell, words: list[str], bindings: Sequence[variables.Binding
     for name in names + [each.name for each in bindings]:
         if is_local and shell.hidden is not None and name not in shell.hidden:
             shell.hidden[name] = known.get(name)
-            known[name] = Variable(None, "x" * ("x" in known.get(name, UNSET).flags))
+            known[name] = Variable(None, "x" if "x" in known.get(name, UNSET).flags else "")
         if name not in known and words[0] == "export" and name in names:
             if shell.state.any_variable_may_be_set:
                 variables.assign(shell, name, variables.element(shell, name) or "")

@@ -87,7 +87,7 @@ def manager(shell: Shell, words: list[str]) -> Status:
         return True
     options, rest = _split(words[0], words[2:])
     if rest and (rest[0].endswith(".py") or "-m" in options):
-        rest = ["python", *["-m"] * ("-m" in options), *rest]
+        rest = ["python", "-m", *rest] if "-m" in options else ["python", *rest]
     directory = options.get("--cwd") or options.get("--directory") or "."
     if "--env-file" in options:
         shell.state.gap = shell.state.gap or Unknown("--env-file may set environment variables")

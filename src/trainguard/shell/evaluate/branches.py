@@ -33,8 +33,8 @@ def negate(status: Status) -> Status:
 def choose(shell: Shell, status: Status, presumed: bool, yes: Path, no: Path) -> Status:
     """Take the path that `status` selects.
 
-    If the choice rests on something `presumed` absent, and the script then gives up, that thing is
-    required, so the job will have it and take the other path.
+    The choice may depend on a variable or file that is `presumed` absent. If the script then exits,
+    the real job must have that variable or file, so the other path is taken.
     """
     if status is None:
         return fork(shell, [yes, no])

@@ -155,7 +155,7 @@ def _replace(value: str, operator: str, tokens: list[str], by: list[tuple[str, b
         raise Unsupported
     masks = Masks()
     subject = masks.hide(value)
-    anchored = [r"\A"] * (operator == "/#") + tokens + [r"\Z"] * (operator == "/%")
+    anchored = {"/#": [r"\A", *tokens], "/%": [*tokens, r"\Z"]}.get(operator, tokens)
     pieces: list[str] = []
     position = length = 0
     for found in Regex(anchored).on(subject).finditer(subject):

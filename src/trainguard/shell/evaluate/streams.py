@@ -89,7 +89,7 @@ def redirected(shell: Shell, redirects: Sequence[Redirect]) -> Iterator[None]:
                 shell.input = Input(
                     read_file(shell, text)
                     if operator in ("<", "<>")
-                    else join([text, "\n" * (operator == "<<<")])
+                    else join([text, "\n" if operator == "<<<" else ""])
                 )
         elif descriptor in ("", "1") and text != "1":
             is_file = operator != ">&" or not (text.isdigit() or text == "-")
