@@ -24,6 +24,7 @@ SUBDOMAIN = {"subdomain": "pods"}
 TRAINER = "train.py --output_dir out --per_device_train_batch_size 1 --bf16"
 HEAD = 'HEAD=$(echo "$SKYPILOT_NODE_IPS" | head -n1)\n'
 C10D = "--nproc_per_node 4 --rdzv_backend c10d --rdzv_endpoint $HEAD:29400 train.py"
+TIME_LIMIT = "env: [{name: LIMIT, value: 12:30:00}]"
 GLOBAL_INDEX = {"J": field("metadata.labels['jobset.sigs.k8s.io/job-index']")}
 
 
@@ -55,6 +56,15 @@ def cases(rule, *rows, severity="error"):
 
 
 CASES = [
+    *cases(
+        "job-command-items-ignored",
+        (
+            pytorch_job(pod(["bash", "-c", "pip list", "torchrun train.py"])),
+            pytorch_job(pod(["bash", "-c", 'torchrun "$@"', "--", "train.py"])),
+            "bash",
+        ),
+        severity="warning",
+    ),
     *cases(
         "job-spec-refused",
         (pytorch_job(no_shell(name="train"), workers=0), GOOD_PYTORCH, "pytorch"),
@@ -93,7 +103,7 @@ CASES = [
         (
             train_job(["torchrun", "--nnodes=$(WORLD_SIZE)", "train.py"]),
             train_job(["torchrun", "--nnodes=$(WORLD_SIZE)", "train.py"], runtime="site"),
-            "PET_NNODES",
+            "--nnodes 2",
         ),
     ),
     *cases(
@@ -300,6 +310,40 @@ def test_too_few_nodes_in_a_static_rendezvous_is_an_error():
     assert "error job-nodes-disagree" in alarms(report)
 
 
+@pytest.mark.parametrize(
+    ("spec", "advice"),
+    [
+        (pytorch_job(no_shell("--node_rank=0")), "--node_rank $(RANK) "),
+        (pytorch_job(pod("torchrun --node_rank=0 train.py")), "--node_rank $RANK "),
+        (job_set(pod(static(INDEX, "tune-workers-0-0.tune")), 2, 1), "a different number"),
+        (train_job("torchrun --node_rank $RANK train.py"), "--node_rank to $PET_NODE_RANK."),
+        (train_job("torchrun --master_addr $MASTER_ADDR train.py"), "tune-node-0-0.tune as"),
+        (pbs_script(f"mpirun -npernode 1 torchrun --nnodes $SLURM_NNODES {C10D}"), "--nnodes to 2"),
+    ],
+)
+def test_the_fix_works_in_this_kind_of_job(spec, advice):
+    (finding,) = spec.check().findings
+    assert advice in finding.fix
+
+
+def test_an_unknown_variable_is_to_be_set_in_the_spec():
+    report = pytorch_job(pod("torchrun --nproc_per_node $GPUS train.py")).check()
+    assert "set GPUS under the container's env" in [each.remedy for each in report.not_checked]
+
+
+def test_a_command_after_a_container_is_not_said_to_run_in_it():
+    report = job(
+        "srun --container-image x true\naccelerate launch --config_file a.yaml t.py"
+    ).check()
+    reasons = [each.reason for each in report.not_checked if "a.yaml" in each.reason]
+    assert reasons
+    assert "container" not in str(reasons)
+
+
+def first_pod_uses(address, command):
+    return pod(f"HEAD=tune-0.pods; [ {INDEX} = 0 ] && HEAD={address}\n{command}", spec=SUBDOMAIN)
+
+
 def single_job(name, rank):
     return resource("batch/v1", "Job", {"template": pod(static(rank, "head"))}, name)
 
@@ -320,6 +364,11 @@ def single_job(name, rank):
         pbs_script(f"for h in $(uniq $PBS_NODEFILE); do ssh $h torchrun --nnodes 2 {C10D} & done"),
         pbs_script(f"for i in 0 1; do pbsdsh -n $i -- torchrun --nnodes 2 {C10D} & done; wait"),
         pbs_script(f"mpirun -np 8 --hostfile $PBS_NODEFILE python {TRAINER}"),
+        indexed_job(first_pod_uses("$(hostname)", static(INDEX, "$HEAD"))),
+        indexed_job(first_pod_uses("localhost", f"torchrun --nnodes 2 {C10D}")),
+        sky_task(HEAD + "torchrun --nnodes 2 --master_port $SKYPILOT_INTERNAL_JOB_ID " + C10D),
+        sky_task(static("$SKYPILOT_NODE_RANK", "$MASTER_ADDR"), setup="./env >> ~/.profile"),
+        job(None, {"job.yaml": GOOD_PYTORCH.files["job.yaml"].replace("env: []", TIME_LIMIT)}),
         job(f"#PBS -l nodes=2:ppn=1:gpus=4\npbsdsh -u torchrun --nnodes $PBS_NUM_NODES {C10D}"),
     ],
 )

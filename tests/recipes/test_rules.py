@@ -55,7 +55,48 @@ UNKNOWN, VALUE, MISPLACED = (
     "recipe-invalid-value",
     "recipe-misplaced-argument",
 )
+SWIFT_GRPO = f"NPROC_PER_NODE=8 swift rlhf {SWIFT_FLAGS} --rlhf_type grpo --num_generations"
+NEW_AXOLOTL = {"assume": ["axolotl==0.20.0"]}
+FSDP1 = "fsdp_version: 1\nfsdp_config: {offload_params: false}"
+
 CASES = [
+    error(
+        "trl-settings-conflict",
+        trl("load_in_4bit: true\nload_in_8bit: true"),
+        trl("load_in_4bit: true\nload_in_8bit: false"),
+        "load_in_8bit",
+    ),
+    error(
+        "trl-generations-indivisible",
+        trl("num_generations: 1", GRPO),
+        trl("num_generations: 2", GRPO),
+        "num_generations",
+    ),
+    error(
+        "swift-generations-indivisible",
+        swift("", f"{SWIFT_GRPO} 16"),
+        swift("", f"{SWIFT_GRPO} 16 --gradient_accumulation_steps 2"),
+        "--num_generations",
+    ),
+    error(
+        "axolotl-settings-conflict",
+        axolotl("eval_steps: 5\nval_set_size: 0"),
+        axolotl("eval_steps: 5"),
+        "val_set_size",
+    ),
+    error("axolotl-fsdp1-removed", axolotl(FSDP1, **NEW_AXOLOTL), axolotl(FSDP1), "fsdp_version"),
+    error(
+        "axolotl-fsdp1-removed",
+        axolotl("fsdp: [full_shard]", **NEW_AXOLOTL),
+        axolotl(FSDP1.replace("1", "2"), **NEW_AXOLOTL),
+        "fsdp",
+    ),
+    error(
+        "recipe-invalid-value",
+        llamafactory("", f"{LMF} save_strategy=no"),
+        llamafactory("", f"{LMF} \"save_strategy='no'\""),
+        "\"save_strategy='no'\"",
+    ),
     error(UNKNOWN, trl("torch_dtype: auto"), trl("dtype: auto"), "torch_dtype 0.27 dtype"),
     error(UNKNOWN, trl("warmup_ratio: 0.1"), trl("num_processes: 4"), "transformers 5.15"),
     error(

@@ -27,6 +27,16 @@ COMMAND_NOT_SPLIT = diagnostic(
     evidence="Kubernetes passes command and args to the container runtime as they are",
 )
 
+ITEMS_IGNORED = diagnostic(
+    "job-command-items-ignored",
+    "warning",
+    """A container's command has more than one item after `bash -c`.
+
+    Bash runs only the first item. The others become its arguments `$0`, `$1` and so on, which this
+    script does not use. Join the items into one script.
+    """,
+)
+
 DIRECTIVE_IGNORED = diagnostic(
     "pbs-directive-ignored",
     "warning",

@@ -49,8 +49,6 @@ class JobFacts:
     title: str
     # A pattern for the variables that other schedulers set, and that nothing else is likely to.
     foreign_variables: str = ""
-    # The variables with which this job numbers and locates its nodes.
-    own_variables: Sequence[str] = ()
     # The holes in the scheduler's list of hosts.
     hosts: Sequence[str] = ()
     # By the hole that stands for each in the command.

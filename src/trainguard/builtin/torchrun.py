@@ -136,8 +136,6 @@ def _endpoint(endpoint: Setting[str]) -> tuple[Setting[str | None], Setting[int]
     number = endpoint.holding(port).convert(int)
     address: Setting[str | None] = endpoint.holding(host or "localhost")
     # Only the whole word is known to vary. A part varies if the other one cannot.
-    address.varies &= not has_hole(port) and (
-        has_hole(host) or not host.startswith(("localhost", "127."))
-    )
+    address.varies &= not has_hole(port)
     number.varies &= has_hole(port) and not has_hole(host)
     return address, number

@@ -57,6 +57,8 @@ class Scheduler(NamedTuple):
     jobs_may_join: bool = True
     # The path of the file that names a host for each slot. mpirun uses it by default.
     hostfile: str | None = None
+    # How to give the job the variable `{}`, if it does not get those of the shell that submits it.
+    variable_advice: str | None = None
 
 
 class Placement(NamedTuple):

@@ -11,6 +11,7 @@ from trainguard_jobs.readers.workload import Manifest, Role, Workload, end_index
 from trainguard_jobs.sections import PodNames
 
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+_INDEX = "JOB_COMPLETION_INDEX"
 _MOST_JOBS_NAMED = 4096
 _JOB_SET = "jobset.sigs.k8s.io/"
 
@@ -31,7 +32,7 @@ def job(root: Entry, manifest: Manifest) -> Workload:
     # A Job that names its own first pod expects to have several pods itself.
     may_join = not is_indexed and completions.raw == 1 and f"{name}-0" not in str(spec.value)
     first = f"{name}-0.{subdomain or 'SUBDOMAIN'}"
-    return Workload("Job", [role], "$JOB_COMPLETION_INDEX", first, names, may_join=may_join)
+    return Workload("Job", [role], _INDEX if is_indexed else None, first, names, may_join=may_join)
 
 
 def _dns_obstacle(
@@ -72,7 +73,7 @@ def _pod(job_name: str, index: int, is_indexed: bool, spec: Entry, fields: dict[
     if not is_indexed:
         return Pod(f"pod {index}", None, {}, fields | {COMPLETION_INDEX: ""})
     host = f"{job_name}-{index}"
-    own = variables({"JOB_COMPLETION_INDEX": index}, spec["completions"].origin)
+    own = variables({_INDEX: index}, spec["completions"].origin)
     return Pod(host, host, own, fields | {COMPLETION_INDEX: str(index)})
 
 
@@ -113,7 +114,8 @@ def job_set(root: Entry, manifest: Manifest) -> Workload:
         if not (obstacle and own_subdomain):
             names = PodNames(name, counts, subdomain, obstacle, list(manifest.of_kind("Service")))
     first = f"{next(iter(counts), name)}-0.{subdomain}"
-    return Workload("JobSet", roles, "$JOB_COMPLETION_INDEX", first, names)
+    # The index starts again at 0 in each Job.
+    return Workload("JobSet", roles, _INDEX if len(counts) == 1 else None, first, names)
 
 
 def _job_set_fields(

@@ -8,7 +8,17 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-from trainguard.api import OWN_ADDRESS, Document, NodeCommand, Setting, Word, described, error, hole
+from trainguard.api import (
+    OWN_ADDRESS,
+    Document,
+    NodeCommand,
+    Setting,
+    Word,
+    described,
+    error,
+    hole,
+    warning,
+)
 from trainguard_jobs import diagnostics
 from trainguard_jobs.readers.launching import RANK_VARIABLES
 from trainguard_jobs.readers.spec import Entry
@@ -56,8 +66,9 @@ class Container(NamedTuple):
         return [*self.command.children, *self.args.children]
 
     @property
-    def working_directory(self) -> Entry:
-        return self.entry["workingDir"]
+    def has_shell(self) -> bool:
+        """Without `command`, the image's entry point may hand the arguments to a shell."""
+        return not self.command or any(re.search(_SHELL, each.text) for each in self.items)
 
     @property
     def has_own_dns(self) -> bool:
@@ -81,8 +92,7 @@ class ContainerReader:
         self.has_unseen_env = False
         self._env_from = self._read_env_from()
         items = container.items
-        # Without `command`, the image's entry point may hand the arguments to a shell.
-        self._has_shell = not container.command or any(re.search(_SHELL, e.text) for e in items)
+        self._has_shell = container.has_shell
         self._unsplit = [] if self._has_shell else _unsplit_items(items)
         for entry in (*items, *(each["value"] for each in container.env)):
             if entry.is_number_or_boolean:
@@ -121,12 +131,28 @@ class ContainerReader:
         for item in self._unsplit:
             first = item.text.split()[0]
             message = (
-                f"The item that starts with {first} contains a space. No shell splits it, so it "
-                "stays one argument and the job fails."
+                f"The item that starts with {first} holds several words. Kubernetes starts no "
+                "shell that would split them, so they stay one argument and the job fails."
             )
             fix = "Give each word its own item, or run the whole line with bash -c."
             finding = error(message, fix, item.origin)
             self._manifest.context.report(diagnostics.COMMAND_NOT_SPLIT, finding)
+
+    def report_ignored_items(self) -> None:
+        items = self._container.items
+        if len(items) < 4 or not re.fullmatch(
+            r"\S*\b(ba)?sh -\w*c", " ".join(e.text for e in items[:2])
+        ):
+            return
+        # The item after the script is its $0, for which people write a word such as "--".
+        is_name = len(items) == 4 and not re.search(r"\s|^--\w|\.py$", items[3].text)
+        if not is_name and not re.search(r"\$\{?[\d@*#]|^-", items[2].text):
+            message = (
+                f"{items[0].text} {items[1].text} runs only the one item that follows it, so the "
+                "later items are ignored."
+            )
+            finding = warning(message, "Write the whole script as one item.", items[3].origin)
+            self._manifest.context.report(diagnostics.ITEMS_IGNORED, finding)
 
     def mounted_files(self) -> dict[str, Document]:
         """Return the files of the mounted ConfigMaps that are in the same manifest."""

@@ -9,14 +9,6 @@ from trainguard_jobs.readers.spec import Entry, total
 from trainguard_jobs.readers.workload import Manifest, Role, Workload, end_indexes, variables
 from trainguard_jobs.sections import PodNames
 
-_RESERVED = (
-    "PET_NNODES",
-    "PET_NPROC_PER_NODE",
-    "PET_NODE_RANK",
-    "PET_MASTER_ADDR",
-    "PET_MASTER_PORT",
-)
-
 
 def pytorch_job(root: Entry, manifest: Manifest) -> Workload:
     spec, given_name = root["spec"], root["metadata"]["name"].text
@@ -60,7 +52,7 @@ def pytorch_job(root: Entry, manifest: Manifest) -> Workload:
     return Workload(
         "PyTorchJob",
         roles,
-        node_rank="$RANK" if "master" in specs else "${HOSTNAME##*-}",
+        rank_variable="RANK" if "master" in specs else None,
         first_node=f"{name}-{next(iter(specs), 'master')}-0",
         names=names,
         always_trains=True,
@@ -138,10 +130,6 @@ def train_job(root: Entry, manifest: Manifest) -> Workload:
     if not trainer["numNodes"] and not runtime:
         unknown = Unknown("numNodes comes from the runtime", "put the runtime in the same file")
         nodes = Setting("numNodes", unknown, trainer.origin)
-    for entry in trainer["env"].children if is_torch else ():
-        if entry["name"].text in _RESERVED:
-            cause = f"env sets {entry['name'].text}, which the Trainer operator reserves"
-            manifest.refuse(cause, "Remove it, and use numNodes and numProcPerNode.", entry)
     first = f"{name}-node-0-0.{name}"
     shared = variables({"PET_MASTER_ADDR": first, "PET_MASTER_PORT": 29500}, reference.origin)
     count = str(nodes.raw) if nodes.known else described("the runtime's numNodes")
@@ -151,6 +139,10 @@ def train_job(root: Entry, manifest: Manifest) -> Workload:
     shared["PET_NPROC_PER_NODE"] = Setting(
         "numProcPerNode", processes.text or default, processes.origin
     )
+    for entry in trainer["env"].children if is_torch else ():
+        if entry["name"].text in (*shared, "PET_NODE_RANK"):
+            cause = f"env sets {entry['name'].text}, which the Trainer operator reserves"
+            manifest.refuse(cause, "Remove it, and use numNodes and numProcPerNode.", entry)
     pods = []
     for index in end_indexes(nodes):
         own = shared | variables({"PET_NODE_RANK": index}, nodes.origin)
@@ -167,8 +159,8 @@ def train_job(root: Entry, manifest: Manifest) -> Workload:
     return Workload(
         "TrainJob",
         [Role(container, nodes, pods)],
-        node_rank="$PET_NODE_RANK",
-        first_node="$PET_MASTER_ADDR",
+        rank_variable="PET_NODE_RANK",
+        first_node=first,
         names=names,
         always_trains=True,
         # The stock runtime adds no variable. Another one may add any.

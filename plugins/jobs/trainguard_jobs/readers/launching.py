@@ -21,7 +21,9 @@ from trainguard_jobs.sections import JOB, JobFacts, Peer
 # Variables that number or locate nodes. A job that does not get one from its own scheduler is very
 # unlikely to get it from its image.
 _COMMON = ("RANK", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "NNODES", "MASTER_ADDR", "MASTER_PORT")
-_OF_SCHEDULERS = r"JOB_COMPLETION_INDEX|(PET|SLURM|SKYPILOT|PBS|OMPI_COMM_WORLD|VC|VK)_\w+"
+_OF_SCHEDULERS = (
+    r"JOB_COMPLETION_INDEX|(PET|SLURM|PBS|OMPI_COMM_WORLD|VC|VK)_\w+|SKYPILOT_(?!.*(JOB|_ID))\w+"
+)
 RANK_VARIABLES = "|".join([*_COMMON, _OF_SCHEDULERS])
 NEVER_PRESET = frozenset({*_COMMON, "NPROC_PER_NODE"})
 

@@ -4,16 +4,9 @@ from __future__ import annotations
 
 import re
 
-from trainguard.api import (
-    ConfigSyntaxError,
-    Document,
-    InputContext,
-    InputError,
-    listed,
-    load_yaml_documents,
-)
+from trainguard.api import Document, InputContext, InputError, listed
 from trainguard_jobs.readers import batch, kubeflow, volcano
-from trainguard_jobs.readers.spec import Entry
+from trainguard_jobs.readers.spec import Entry, NotYaml, read_documents
 from trainguard_jobs.readers.workload import Manifest, read_workload
 
 # By API group and kind.
@@ -37,13 +30,11 @@ def read(document: Document, context: InputContext) -> bool:
     if re.search(r"\{\{-?[^{}\n]*\.(Values|Release|Chart)\b", code):
         return _ask_to_render(context, "{{")
     try:
-        roots = [Entry(config, document) for config in load_yaml_documents(document)]
-    except ConfigSyntaxError as fault:
+        roots = read_documents(document)
+    except NotYaml as fault:
         if marker := re.search(r"\{\{|\$(?=\{\w+\})", code):
-            return _ask_to_render(context, marker[0], f" (it is not valid YAML: {fault})")
-        raise InputError(
-            f"{fault.origin.file}:{fault.origin.line}: not valid YAML: {fault}"
-        ) from None
+            return _ask_to_render(context, marker[0], f" ({fault})")
+        raise
     objects = [each for root in roots for each in (root, *root["items"].children)]
     objects = [each for each in objects if each["kind"].text and each["apiVersion"].text]
     if not objects:

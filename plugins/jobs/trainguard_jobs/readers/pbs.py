@@ -34,6 +34,7 @@ _SCHEDULER = Scheduler(
     first_node='$(head -n 1 "$PBS_NODEFILE")',
     on_each_node="mpirun -npernode 1 {}",
     hostfile=_NODE_FILE,
+    variable_advice="set {} in the script",
 )
 _UNKNOWN_IN_EVERY_JOB = ("PBS_JOBID", "PBS_JOBNAME", "PBS_QUEUE", "PBS_O_HOST", "PBS_ARRAY_INDEX")
 
@@ -73,12 +74,8 @@ def read(document: Document, context: InputContext) -> bool:
     job = job_on(hosts)
     # Only Torque, which has no `select`, sets the counts.
     torque_only = "|PBS_(NUM_NODES|NUM_PPN|NP|NNODES)" if "select" in resources else ""
-    facts = JobFacts(
-        "a PBS batch script",
-        rf"(SLURM|OMPI_COMM_WORLD)_\w+|PMI_RANK{torque_only}",
-        ["PBS_NODEFILE"],
-        job.hosts,
-    )
+    foreign = rf"(SLURM|OMPI_COMM_WORLD)_\w+|PMI_RANK{torque_only}"
+    facts = JobFacts("a PBS batch script", foreign, job.hosts)
     add_launches(context, [Group(job, facts)])
     return True
 

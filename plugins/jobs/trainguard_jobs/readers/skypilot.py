@@ -7,11 +7,9 @@ import os
 import re
 
 from trainguard.api import (
-    ConfigSyntaxError,
     Document,
     Files,
     InputContext,
-    InputError,
     Job,
     NodeCommand,
     NotKnown,
@@ -22,7 +20,6 @@ from trainguard.api import (
     described,
     error,
     hole,
-    load_yaml_documents,
     nearest_name,
 )
 from trainguard_jobs import diagnostics
@@ -33,7 +30,7 @@ from trainguard_jobs.readers.launching import (
     add_launches,
     add_unread_launch,
 )
-from trainguard_jobs.readers.spec import Count, Entry
+from trainguard_jobs.readers.spec import Count, Entry, NotYaml, read_documents
 from trainguard_jobs.readers.workload import end_indexes, variables
 from trainguard_jobs.sections import JobFacts
 
@@ -47,6 +44,7 @@ _OTHER_TOOLS_KEYS = {"nodes": "num_nodes", "nnodes": "num_nodes", "env": "envs",
 _TELLING_KEYS = ("resources", "num_nodes", "setup", "envs", "workdir", "file_mounts")
 # SkyPilot's names without a size are the smaller models.
 _MODELS = {"a100": "A100-40GB", "v100": "V100-16GB"}
+_STARTUP_FILE = r"(?m)(>|tee ).*(bashrc|[/._]profile|/etc/environment|activate\.d)|env config vars"
 _MOST_HOSTS_LISTED = 4096
 _SCHEDULER = Scheduler(
     node_rank="$SKYPILOT_NODE_RANK",
@@ -56,18 +54,17 @@ _SCHEDULER = Scheduler(
     task_count_variable="SKYPILOT_NUM_NODES",
     starts_all_nodes=True,
     jobs_may_join=False,
+    variable_advice="set {} under envs",
 )
 
 
 def read(document: Document, context: InputContext) -> bool:
     try:
-        roots = [Entry(config, document) for config in load_yaml_documents(document)]
-    except ConfigSyntaxError as fault:
-        if not re.search(r"(?m)^(resources|num_nodes):", document.text):
-            return False
-        raise InputError(
-            f"{fault.origin.file}:{fault.origin.line}: not valid YAML: {fault}"
-        ) from None
+        roots = read_documents(document)
+    except NotYaml:
+        if re.search(r"(?m)^(resources|num_nodes):", document.text):
+            raise
+        return False
     tasks = [each for each in roots if isinstance(each["run"].value, str)]
     tasks = [each for each in tasks if any(each[key] for key in _TELLING_KEYS)]
     for task in tasks:
@@ -91,7 +88,7 @@ def _check_keys(task: Entry, context: InputContext) -> None:
             elif known is _RESOURCE_KEYS and entry.key == "num_nodes":
                 fix = "Move it to the top level."
             elif meant := meant or _OTHER_TOOLS_KEYS.get(entry.key):
-                fix = f"Did you mean {meant}?"
+                fix = f"Write {meant} in its place."
             else:
                 continue
             message = f"SkyPilot has no key {entry.key} in this place, so it refuses the task."
@@ -136,10 +133,10 @@ def _read_task(task: Entry, context: InputContext) -> None:
         files=_mounted_files(task["file_mounts"]),
         hosts=hosts,
         never_preset=NEVER_PRESET,
-        # The node's shell reads ~/.bashrc, where `setup` may have put variables.
-        has_unseen_env="bashrc" in task["setup"].text and "export" in task["setup"].text,
+        # `setup` may put variables in a file that the node's shell reads when it starts.
+        has_unseen_env=bool(re.search(_STARTUP_FILE, task["setup"].text)),
     )
-    facts = JobFacts("the SkyPilot task", RANK_VARIABLES, [*shared, "SKYPILOT_NODE_RANK"], hosts)
+    facts = JobFacts("the SkyPilot task", RANK_VARIABLES, hosts)
     if not add_launches(context, [Group(job, facts, samples)]) and gpus.origin.file:
         reason = Unknown("no launch was found in the task's run script")
         add_unread_launch(context, "SkyPilot task", placement, reason)

@@ -5,7 +5,16 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from trainguard.api import ConfigFile, Document, Origin, Setting, Unknown
+from trainguard.api import (
+    ConfigFile,
+    ConfigSyntaxError,
+    Document,
+    InputError,
+    Origin,
+    Setting,
+    Unknown,
+    load_yaml_documents,
+)
 
 MAX_NODES = 100_000
 
@@ -56,11 +65,12 @@ class Entry:
         return isinstance(self.value, int | float) and not self._range()
 
     def _range(self) -> str | None:
-        """PyYAML reads `1:4` as a number in base 60, but Kubernetes reads it as text."""
-        if not isinstance(self.value, int) or self.value < 60:
-            return None
-        written = f"{self.value // 60}:{self.value % 60}"
-        return written if re.search(rf"\b{written}\b", self._source.text) else None
+        """PyYAML reads `1:4` and `12:30:00` as numbers in base 60, but Kubernetes reads text."""
+        if isinstance(self.value, int) and self.value >= 60:
+            for text in re.findall(r"\b[1-9]\d{0,5}(?::[0-5]?\d){1,2}\b", self._source.text):
+                if self.value == sum(int(n) * 60**i for i, n in enumerate(text.split(":")[::-1])):
+                    return str(text)
+        return None
 
     @property
     def document(self) -> Document:
@@ -73,6 +83,18 @@ class Entry:
             return Count(self.key, int(self.text), self.origin, f"{self.key}: {self.text}")
         reason = f"{self.key} is not a count from 0 to {MAX_NODES:,}"
         return Setting(self.key, Unknown(reason), self.origin)
+
+
+class NotYaml(InputError):
+    """The file has a syntax error, so it may be a template or another kind of file."""
+
+
+def read_documents(document: Document) -> list[Entry]:
+    try:
+        return [Entry(config, document) for config in load_yaml_documents(document)]
+    except ConfigSyntaxError as fault:
+        file, line = fault.origin
+        raise NotYaml(f"{file}:{line}: not valid YAML: {fault}") from None
 
 
 class Count(Setting[int]):

@@ -62,10 +62,11 @@ def job(root: Entry, manifest: Manifest) -> Workload:
             None if plugins & _WITH_SERVICE else obstacle,
             list(manifest.of_kind("Service")),
         )
+    task_index = "VC_TASK_INDEX" if "env" in plugins and len(tasks) == 1 else None
     return Workload(
         "Volcano Job",
         roles,
-        node_rank="$RANK" if is_pytorch else "$VC_TASK_INDEX",
+        rank_variable="RANK" if is_pytorch else task_index,
         first_node=f"{roles[0].pods[0].host if roles else name}.{name}",
         names=names,
         always_trains=is_pytorch,

@@ -61,8 +61,8 @@ class Role(NamedTuple):
 class Workload(NamedTuple):
     kind: str
     roles: Sequence[Role]
-    # The shell expression for a pod's index, and the address of the first pod.
-    node_rank: str
+    # The variable that numbers all the pods, if there is one, and the address of the first pod.
+    rank_variable: str | None
     first_node: str
     names: PodNames | None = None
     # Whether the kind exists for training, so that a command that is not found is a gap.
@@ -94,14 +94,18 @@ def read_workload(workload: Workload, manifest: Manifest) -> None:
     pods = total("replicas", [role.replicas for role in roles])
     commands = " ".join(each.text for role in roles for each in role.container.items)
     uses_mpi = workload.uses_mpi or (pods.raw != 1 and re.search(r"\b(sshd|mpirun)\b", commands))
+    # Kubernetes expands the second form itself, so it works without a shell.
+    form = "${}" if any(role.container.has_shell for role in roles) else "$({})"
+    rank = workload.rank_variable
     scheduler = Scheduler(
-        node_rank=workload.node_rank,
+        node_rank=form.format(rank) if rank else "<a different number in each pod>",
         first_node=workload.first_node,
         on_each_node="{}",
-        task_rank_variable=workload.node_rank.removeprefix("$"),
+        task_rank_variable=rank or "POD_INDEX",
         task_count_variable="WORLD_SIZE",
         starts_all_nodes=True,
         jobs_may_join=workload.may_join,
+        variable_advice="set {} under the container's env",
     )
     groups, readers = [], []
     for role in roles:
@@ -118,10 +122,14 @@ def read_workload(workload: Workload, manifest: Manifest) -> None:
             placement = placement._replace(allocated_nodes=pods.holding(unknown), accompanied=True)
         readers.append(ContainerReader(role.container, manifest))
         groups.append(_group(workload, role, placement, readers[-1]))
-    if add_launches(manifest.context, groups):
-        for reader in readers:
+    launches = add_launches(manifest.context, groups)
+    trains = workload.always_trains or groups[0].job.placement.gpus_per_node.origin.file
+    for reader in readers:
+        if launches:
             reader.report_unsplit_items()
-    elif workload.always_trains or groups[0].job.placement.gpus_per_node.origin.file:
+        if launches or trains:
+            reader.report_ignored_items()
+    if trains and not launches:
         placement = groups[0].job.placement._replace(allocated_nodes=pods)
         reason = (
             f"no launch was found in the command of the {workload.kind}; it may be in the image"
@@ -148,13 +156,12 @@ def _group(workload: Workload, role: Role, placement: Placement, reader: Contain
         samples[-1][1] if len(samples) > 1 and placement.spawner else None,
         has_unseen_env=unseen,
         never_preset=NEVER_PRESET,
-        directory=role.container.working_directory.text or None,
+        directory=role.container.entry["workingDir"].text or None,
         files=reader.mounted_files(),
     )
     facts = JobFacts(
         f"the {workload.kind}",
         foreign_variables=RANK_VARIABLES,
-        own_variables=list(role.pods[0].variables),
         unexpanded={} if workload.has_unseen_variables else reader.unexpanded,
         pod_names=None if role.container.has_own_dns else workload.names,
         lacks_shared_memory=resources.lacks_shared_memory(role.container),

@@ -100,10 +100,10 @@ def job_address_not_found(launch: Launch) -> Iterable[Finding]:
     if host in names.services or not (fault := _name_fault(host, domain.partition(".")[0], names)):
         return
     # The first pod can always reach itself by its own host name.
-    if launch.placement.nodes.raw == 1 and not domain and host == f"{next(iter(names.counts))}-0":
-        rank = rendezvous.node_rank.raw if rendezvous else 0
-        if rank == 0:
-            return
+    only_first = launch.placement.nodes.raw == 1 or address.varies
+    is_first = not domain and host == f"{next(iter(names.counts))}-0"
+    if only_first and is_first and (not rendezvous or rendezvous.node_rank.raw == 0):
+        return
     cause, fix = fault
     yield error(
         f"{address.name} names the host {address.value}, but {cause}. The pods cannot find each "

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from trainguard.api import HOLE, Finding, Launch, Origin, error, listed, rule, warning
+from trainguard.api import HOLE, Finding, Launch, Origin, error, rule, warning
 from trainguard_jobs.sections import JOB
 
 _ADDRESS = r"(?i)addr|_ip$|-ip$|endpoint"
@@ -49,13 +49,19 @@ def _arguments(launch: Launch) -> Iterator[_Argument]:
                 yield _Argument(name, setting.raw, setting.origin, True)
 
 
-def _own_variables(launch: Launch) -> str:
-    facts = launch[JOB]
-    if not facts.own_variables:
-        return (
-            f"A pod's index is in {launch.placement.scheduler.node_rank} only if the job sets it."
-        )
-    return f"The variables that it gets are {listed(facts.own_variables[:12])}."
+def _right_value(launch: Launch, argument: _Argument) -> str | None:
+    """Return the advice for an argument whose value this kind of job supplies in another way."""
+    scheduler, nodes = launch.placement.scheduler, launch.placement.allocated_nodes
+    if re.search(_ADDRESS, argument.name):
+        return f"Use {scheduler.first_node} as the host."
+    if re.search("(?i)(nodes|machines)$", argument.name) and nodes.known:
+        return f"Set {argument.name} to {nodes.value}."
+    if not argument.name.lower().endswith("rank"):
+        return None
+    if scheduler.starts_all_nodes:
+        return f"Set {argument.name} to {scheduler.node_rank}."
+    start = scheduler.on_each_node.format("bash -c '...'")
+    return f"Use {scheduler.node_rank} inside `{start}`, so that each node expands it."
 
 
 @rule(
@@ -83,7 +89,7 @@ def job_variable_not_expanded(launch: Launch) -> Iterable[Finding]:
             message = f"{reference.written} in {argument.name} is not expanded: {reference.cause}."
             fix = reference.fix
             if places_ranks and "no variable" in reference.cause:
-                fix += f" {_own_variables(launch)}"
+                fix = _right_value(launch, argument) or fix
             yield (error if fails else warning)(f"{message} {outcome}", fix, argument.origin)
             break
 
@@ -115,7 +121,7 @@ def job_variable_not_set(launch: Launch) -> Iterable[Finding]:
         yield error(
             f"{argument.name} uses ${found[1]}, but {facts.title} does not get that variable. The "
             "value is empty, so the launch fails or hangs.",
-            f"Set {found[1]} before the launch, or use another variable. {_own_variables(launch)}",
+            _right_value(launch, argument) or f"Set {found[1]} before the launch.",
             argument.origin,
         )
 

@@ -71,7 +71,7 @@ class Fate(NamedTuple):
 
 
 REFUSED = Fate(error, "the job stops when it reads its arguments")
-DROPPED = Fate(warning, "it is dropped and the job trains without it")
+DROPPED = Fate(warning, "it is ignored and the job trains without it")
 # The user has allowed unknown keys, so only one that looks like a mistake is worth a warning.
 TOLERATED = Fate(note, DROPPED.outcome)
 
@@ -154,7 +154,7 @@ class Arguments:
                 continue
             if not self.schema.doubt:
                 message = f"{name_of(word)} {cause}, so {REFUSED.outcome}."
-                fix = f"Correct the value of {name_of(word)}. A variable after it may be empty."
+                fix = f"Give {name_of(word)} a valid value, and check that no variable is empty."
                 self.launch.report(INVALID_VALUE, error(message, fix, word.origin))
             else:
                 self._unjudged.append(name_of(word))

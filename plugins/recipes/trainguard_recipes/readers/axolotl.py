@@ -43,21 +43,11 @@ OWN_OPTIONS = ("debug_num_examples", "prompter")
 _TRAINER_KEYS = {
     "per_device_train_batch_size": "micro_batch_size",
     "num_train_epochs": "num_epochs",
-    **{
-        key: key
-        for key in (
-            "learning_rate",
-            "weight_decay",
-            "max_grad_norm",
-            "adam_beta1",
-            "adam_beta2",
-            "adam_epsilon",
-            "max_steps",
-            "output_dir",
-            "save_only_model",
-        )
-    },
 }
+_SAME_NAME = (
+    *("learning_rate", "weight_decay", "max_grad_norm", "adam_beta1", "adam_beta2"),
+    *("adam_epsilon", "max_steps", "output_dir", "save_only_model"),
+)
 # The keys of fsdp_config that axolotl exports for Accelerate.
 _FSDP_VARIABLES = {
     "activation_checkpointing": "FSDP_ACTIVATION_CHECKPOINTING",
@@ -91,11 +81,7 @@ def read_program(launch: Launch, program: Command) -> None:
     opener = Arguments(launch, Schema(launch, AXOLOTL_RELEASES, ["train"]), program.origin)
     config = None
     with opener.unless_unknown():
-        if (
-            not path
-            or not isinstance(path.raw, str)
-            or path.raw.startswith(("http://", "https://"))
-        ):
+        if not (path and isinstance(path.raw, str)) or re.match("https?://", path.raw):
             raise NotKnown(parsed.settings.gap or Unknown("axolotl is given no local recipe file"))
         config = opener.open(program.files, path)
     if parsed.settings.gap:
@@ -214,6 +200,7 @@ def _trainer(arguments: Arguments, config: ConfigFile | None) -> dict[str, Setti
     launch, settings = arguments.launch, arguments.settings
     option = settings.setting
     trainer = {field: option(key) for field, key in _TRAINER_KEYS.items()}
+    trainer |= {key: option(key) for key in _SAME_NAME}
     trainer = {field: setting for field, setting in trainer.items() if setting.raw is not None}
 
     def accumulation() -> Any:

@@ -112,7 +112,7 @@ def _rendezvous_defaults(launch: Launch, command: Command, flags: list[Word]) ->
     if nodes and several and not (has("--rdzv_id") or static or given.gap):
         message = (
             "With --rdzv_endpoint and no --rdzv_id, axolotl picks a random id on each node, so "
-            f"the nodes of {nodes} never meet and the job hangs."
+            f"the nodes that {nodes} asks for never find each other. The job hangs."
         )
         fix = "Give every node the same --rdzv_id, spelled with an underscore."
         launch.report(NODES_APART, error(message, fix, nodes))

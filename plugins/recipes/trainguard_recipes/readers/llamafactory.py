@@ -48,6 +48,13 @@ _ATTENTION = {"disabled": "eager", "sdpa": "sdpa", "fa2": "flash_attention_2"}
 _OTHER_TUNING = ("use_galore", "use_apollo", "use_badam", "use_unsloth", "use_llama_pro")
 
 
+class _Override(Setting[Any]):
+    """A key=value word after the file. A fix must change that word, and not the file."""
+
+    def written_as(self, value: object) -> str:
+        return f'"{self.name}={value}"' if "'" in str(value) else f"{self.name}={value}"
+
+
 def since(launch: Launch, first: str) -> bool:
     return behaves_since(launch, LLAMAFACTORY_RELEASES, first)
 
@@ -138,8 +145,8 @@ def _overrides(arguments: Arguments, words: Sequence[Word], fate: Fate) -> dict[
             arguments.give_up(Unknown.within(key))
         elif looks_like_flag(key):
             message = (
-                f"After a recipe file, LLaMA-Factory takes key=value and no flags. It does not "
-                f"know the key {key}, so {fate.outcome}."
+                f"After a recipe file, LLaMA-Factory accepts only key=value. It takes {key} for "
+                f"an unknown key, so {fate.outcome}."
             )
             fix = f"Write {key.lstrip('-').replace('-', '_')}=VALUE."
             finding = (error if fate is REFUSED else warning)(message, fix, word.origin)
@@ -149,7 +156,7 @@ def _overrides(arguments: Arguments, words: Sequence[Word], fate: Fate) -> dict[
             value = (
                 Unknown(f"{word.flag_name} changes a part of {key}") if dot else _yaml_value(text)
             )
-            overrides[key] = Setting(key, value, word.origin, varies=word.varies)
+            overrides[key] = _Override(key, value, word.origin, varies=word.varies)
         after_flag = looks_like_flag(key) and not equals
         arguments.launch.mark_read(word)
     return overrides

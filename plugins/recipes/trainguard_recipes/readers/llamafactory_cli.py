@@ -5,14 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from trainguard.api import (
-    Command,
-    Launch,
-    Setting,
-    Word,
-    error,
-    warning,
-)
+from trainguard.api import Command, Launch, Setting, Word, error, warning
 from trainguard.launchers import visible_gpus
 from trainguard_recipes.diagnostics import NODES_APART
 from trainguard_recipes.readers.launcher_line import (
@@ -85,7 +78,7 @@ def _report_nodes_apart(
     if port.known and not port.given:
         message = (
             "MASTER_PORT is not set, so LLaMA-Factory picks a random port on each node, and the "
-            f"nodes of {nodes} never meet."
+            f"nodes that {nodes} asks for never find each other. The job hangs."
         )
         fix = "Export the same MASTER_PORT on every node, such as 29500."
         launch.report(NODES_APART, error(message, fix, nodes))
@@ -94,8 +87,8 @@ def _report_nodes_apart(
         old = command.env.entries.get("RANK")
         if old and rank.name == "NODE_RANK":
             message = (
-                f"LLaMA-Factory reads NODE_RANK from 0.9.1 on and ignores {old}, so every node of "
-                f"{nodes} is node 0 and the job hangs."
+                f"LLaMA-Factory reads NODE_RANK from 0.9.1 on and ignores {old}. With {nodes}, "
+                "every node then acts as node 0, so the job hangs."
             )
             severity = error if LLAMAFACTORY_RELEASES.of(launch).version else warning
             launch.report(NODES_APART, severity(message, "Set NODE_RANK in place of RANK.", old))

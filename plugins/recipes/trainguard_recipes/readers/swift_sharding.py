@@ -18,15 +18,9 @@ from trainguard.api import (
 )
 from trainguard_deepspeed.sections import EmbeddedConfig
 from trainguard_recipes.diagnostics import UNKNOWN_PRESET
-from trainguard_recipes.readers.arguments import (
-    Arguments,
-)
-from trainguard_recipes.readers.hand_over import (
-    implied_by,
-)
-from trainguard_recipes.readers.launcher_line import (
-    with_variables,
-)
+from trainguard_recipes.readers.arguments import Arguments
+from trainguard_recipes.readers.hand_over import implied_by
+from trainguard_recipes.readers.launcher_line import with_variables
 
 
 def _config(

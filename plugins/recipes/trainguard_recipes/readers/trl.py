@@ -48,7 +48,7 @@ from trainguard_recipes.releases import TRL_RELEASES, behaves_since
 from trainguard_recipes.sections import TRL
 
 _METHODS = ("sft", "dpo", "grpo", "kto", "rloo", "reward", "distillation")
-_REFUSED_OR_DROPPED = Fate(warning, "the script refuses it or drops it")
+_REFUSED_OR_DROPPED = Fate(warning, "the script refuses it or ignores it")
 
 
 class Leftovers(NamedTuple):

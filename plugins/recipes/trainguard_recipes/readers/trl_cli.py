@@ -137,14 +137,11 @@ def _with_config_file(
             message = f"{choice} is neither a file nor a preset of TRL, so the job stops."
             fix = f"Give the path of an Accelerate config, or one of {either(presets)}."
             launch.report(UNKNOWN_PRESET, error(message, fix, choice))
-            command = command._replace(files=command.files._replace(doubt=_not_a_preset(choice)))
+            doubt = Unknown(f"{choice} names no preset")
+            command = command._replace(files=command.files._replace(doubt=doubt))
     return command, [*as_flag("--config_file", choice, path), *flags]
 
 
 def _as_it_takes_effect(preset: dict[str, Any]) -> dict[str, Any]:
     """single_gpu also asks for 8 processes, which the launcher ignores and no user can change."""
     return {**preset, "num_processes": 1} if preset["distributed_type"] == "NO" else preset
-
-
-def _not_a_preset(choice: Setting[str]) -> Unknown:
-    return Unknown(f"{choice} names no preset")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from trainguard.api import Finding, Launch, error, rule
+from trainguard.api import Finding, Launch, error, listed, rule
 from trainguard_recipes.readers.axolotl import fsdp_version
 from trainguard_recipes.releases import AXOLOTL_RELEASES
 from trainguard_recipes.rules.refusals import exclusive, is_set, missing
@@ -19,6 +19,7 @@ _EXCLUSIVE = (
     ("test_datasets", "val_set_size"),
     ("sample_packing", "rl"),
 )
+_FSDP1_KEYS = ("fsdp", "fsdp_version", "fsdp_config.version", "fsdp_config.sharding_strategy")
 
 
 @rule("axolotl-missing-setting", "error", needs=AXOLOTL)
@@ -42,13 +43,31 @@ def settings_conflict(launch: Launch) -> Iterable[Finding]:
     The pairs are `deepspeed` and `fsdp`, `batch_size` and `gradient_accumulation_steps`,
     `warmup_steps` and `warmup_ratio`, `saves_per_epoch` and `save_steps`, `evals_per_epoch` and
     `eval_steps`, `test_datasets` and `val_set_size`, and `sample_packing` and `rl`. `save_steps`
-    and `eval_steps` also need their strategy to be `steps`.
+    and `eval_steps` also need their strategy to be `steps`, and evaluation needs data.
     """
     settings = launch[AXOLOTL]
     yield from exclusive("axolotl", settings, _EXCLUSIVE)
     for kind in ("save", "eval"):
         if settings.setting(f"{kind}_strategy").raw != "steps":
             yield from exclusive("axolotl", settings, [(f"{kind}_strategy", f"{kind}_steps")])
+    share, strategy = settings.setting("val_set_size"), settings.setting("eval_strategy")
+    wanted = next(filter(is_set, (settings.setting("eval_steps"), strategy)), None)
+    no_data = share.given and share.raw == 0 and not settings.value("test_datasets")
+    if wanted and no_data and strategy.value != "no":
+        message = f"{wanted} asks for evaluation, but {share} leaves no data, so axolotl stops."
+        yield error(message, f"Raise {share.name}, or remove {wanted.name}.", wanted)
+
+
+@rule("axolotl-fsdp1-removed", "error", needs=AXOLOTL)
+def fsdp1_removed(launch: Launch) -> Iterable[Finding]:
+    """The recipe has a setting of FSDP1, which axolotl refuses from 0.20."""
+    settings, release = launch[AXOLOTL], AXOLOTL_RELEASES.of(launch)
+    old = [settings.entries[key] for key in _FSDP1_KEYS if key in settings.entries]
+    old = [each for each in old if is_set(each) and str(each.raw) != "2"]
+    if old and release.since("0.20"):
+        names = listed(each.name for each in old)
+        message = f"{release} has only FSDP2, so it refuses the FSDP1 settings in {names}."
+        yield error(message, "Remove them, and set fsdp_version: 2 and fsdp_config.", old[0])
 
 
 @rule("axolotl-quantization", "error", needs=AXOLOTL)
@@ -82,10 +101,8 @@ def fsdp_optimizer(launch: Launch) -> Iterable[Finding]:
     `offload_params`.
     """
     settings = launch[AXOLOTL]
-    optimizer, offload = (
-        settings.setting("optimizer"),
-        settings.setting("fsdp_config.offload_params"),
-    )
+    optimizer = settings.setting("optimizer")
+    offload = settings.setting("fsdp_config.offload_params")
     if not is_set(settings.setting("fsdp_config")) or "8bit" not in str(optimizer.value):
         return
     version = fsdp_version(launch, settings)

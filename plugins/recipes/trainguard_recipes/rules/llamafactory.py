@@ -25,15 +25,13 @@ def needs_torchrun(launch: Launch) -> Iterable[Finding]:
         return
     deepspeed, gpus = launch[LLAMAFACTORY].setting("deepspeed"), launch.topology.visible_gpus
     if deepspeed.value and launch.env.get("LOCAL_RANK") is None:
-        cause = f"{launch.tool} sees one GPU and starts" if launch.tool else "this command starts"
-        fix = "Set FORCE_TORCHRUN=1."
-        if not launch.tool:
-            fix = "Start it with torchrun, or with FORCE_TORCHRUN=1 llamafactory-cli train."
-        message = f"{deepspeed} needs torchrun, but {cause} a plain process, so {_TOOL} stops."
+        cause = f"with one GPU {launch.tool}" if launch.tool else "this command"
+        fix = "Set FORCE_TORCHRUN=1." if launch.tool else "Start it with torchrun."
+        message = f"{deepspeed} needs torchrun, but {cause} does not start it, so {_TOOL} stops."
         yield error(message, fix, deepspeed)
     elif gpus.value > 1 and launch.env.get("LOCAL_RANK") is None:
-        message = f"One plain process sees {gpus.value} GPUs, which {_TOOL} refuses."
-        fix = "Start it with llamafactory-cli train or torchrun, or show it one GPU."
+        message = f"{_TOOL} refuses to run on {gpus.value} GPUs without a launcher."
+        fix = "Start it with llamafactory-cli train or torchrun, or make only one GPU visible."
         yield error(message, fix, launch.origin)
 
 
@@ -78,7 +76,7 @@ def settings_conflict(launch: Launch) -> Iterable[Finding]:
     method = option("finetuning_type")
     for setting in map(option, ("quantization_bit", "adapter_name_or_path")):
         if is_set(setting) and method.value in ("full", "freeze"):
-            message = f"{setting} works only with LoRA, so with {method} {_TOOL} stops."
+            message = f"{setting} works only with LoRA, but {method} is set, so {_TOOL} stops."
             yield error(
                 message, f"Set {method.written_as('lora')}, or remove {setting.name}.", setting
             )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from trainguard.api import Finding, Setting, Settings, either, error
+from trainguard.api import Finding, Setting, Settings, counted, either, error, nearest_divisors
 
 
 def is_set(setting: Setting[Any]) -> bool:
@@ -30,6 +30,20 @@ def missing(tool: str, settings: Settings, *keys: str) -> Iterator[Finding]:
         names = either(each.name for each in options)
         message = f"{tool} needs {names}, which is not set, so the job stops."
         yield error(message, f"Set {names}.", options[0])
+
+
+def indivisible(tool: str, groups: Setting[Any], count: int, factors: str) -> Finding | None:
+    """Report that `count` completions, the product of `factors`, do not form whole groups."""
+    if count % groups.value == 0:
+        return None
+    sizes = [size for size in nearest_divisors(groups.value, count) if size > 1]
+    fix = f"Change the batch so that it is a multiple of {groups.value}"
+    fix += f", or set {groups.name} to {either(sizes)}." if sizes else "."
+    message = (
+        f"{factors} gives {counted(count, 'completion')}, which is not a multiple of "
+        f"{groups.describe()}, so {tool} stops with a ValueError."
+    )
+    return error(message, fix, groups)
 
 
 def _brief(setting: Setting[Any]) -> str:

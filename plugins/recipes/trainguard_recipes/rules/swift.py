@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from trainguard.api import (
-    Finding,
-    Launch,
-    counted,
-    error,
-    rule,
-)
+from trainguard.api import Finding, Launch, counted, error, rule
 from trainguard_recipes.readers.swift import gpus_and_ranks
 from trainguard_recipes.releases import SWIFT_RELEASES, behaves_since
-from trainguard_recipes.rules.refusals import exclusive, is_set, missing
+from trainguard_recipes.rules.refusals import exclusive, indivisible, is_set, missing
 from trainguard_recipes.sections import SWIFT
+from trainguard_transformers.sections import RECIPE
 
 
 def _uses_trainer(launch: Launch) -> bool:
@@ -45,9 +40,11 @@ def gpus_per_rank(launch: Launch) -> Iterable[Finding]:
     cause = f"{ranks} starts {counted(ranks.value, 'rank')}"
     if not ranks.given and launch.tool:
         cause = f"NPROC_PER_NODE is not exported, so {launch.tool} starts one rank"
-    name = ranks.name if launch.tool or ranks.given else "torchrun's --nproc_per_node"
+    name = ranks.name if ranks.given else "torchrun's --nproc_per_node"
     fewer = f"list {counted(ranks.value, 'GPU')} in CUDA_VISIBLE_DEVICES"
     fix = f"Set {name} to {gpus.value}, or {fewer}."
+    if not ranks.given and launch.tool:
+        fix = f"Write `export NPROC_PER_NODE={gpus.value}` before the command, or {fewer}."
     if gpus.value % ranks.value:
         message = (
             f"{cause} on {gpus.value} visible GPUs. ms-swift needs the same number of GPUs for "
@@ -60,6 +57,27 @@ def gpus_per_rank(launch: Launch) -> Iterable[Finding]:
             f"with device_map, and refuses {sharding} with a ValueError."
         )
         yield error(message, fix, sharding)
+
+
+@rule("swift-generations-indivisible", "error", needs=SWIFT, when=_uses_trainer)
+def generations_indivisible(launch: Launch) -> Iterable[Finding]:
+    """In GRPO, the completions of a step do not divide into groups of `num_generations`.
+
+    A step generates the micro batch times the ranks times the accumulation steps. This is checked
+    from ms-swift 4.2, unless the job sets the size of a generation batch itself.
+    """
+    option = launch[SWIFT].setting
+    if option("rlhf_type").raw != "grpo" or not SWIFT_RELEASES.of(launch).since("4.2"):
+        return
+    own_size = option("generation_batch_size").value or option("steps_per_generation").value
+    groups, batch = option("num_generations"), option("per_device_train_batch_size")
+    if own_size or option("sequence_parallel_size").value != 1 or not groups.value:
+        return
+    steps = launch[RECIPE].trainer.setting("gradient_accumulation_steps")
+    ranks = launch.topology.world_size.value
+    factors = f"{batch.describe()} x {counted(ranks, 'rank')} x {steps.describe()}"
+    if fault := indivisible("ms-swift", groups, batch.value * ranks * steps.value, factors):
+        yield fault
 
 
 @rule("swift-missing-setting", "error", needs=SWIFT)

@@ -1,22 +1,20 @@
-"""TRL's methods that generate groups of completions."""
+"""TRL's settings."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from typing import Any
 
-from trainguard.api import (
-    Finding,
-    Launch,
-    Setting,
-    counted,
-    either,
-    error,
-    nearest_divisors,
-    rule,
-)
+from trainguard.api import Finding, Launch, Setting, counted, error, rule
 from trainguard_recipes.releases import TRL_RELEASES, behaves_since
+from trainguard_recipes.rules.refusals import exclusive, indivisible
 from trainguard_recipes.sections import TRL
+
+
+@rule("trl-settings-conflict", "error", needs=TRL)
+def settings_conflict(launch: Launch) -> Iterable[Finding]:
+    """TRL refuses `load_in_4bit` together with `load_in_8bit`."""
+    yield from exclusive("TRL", launch[TRL], [("load_in_4bit", "load_in_8bit")])
 
 
 @rule("trl-generations-indivisible", "error", needs=TRL)
@@ -25,7 +23,7 @@ def generations_indivisible(launch: Launch) -> Iterable[Finding]:
 
     A step generates the micro batch times the ranks times `steps_per_generation`, which defaults to
     the accumulation steps. TRL 0.15 and 0.16 leave out the last factor. The evaluation batch of all
-    ranks must also divide into groups.
+    ranks must also divide into groups, and a training group needs at least two completions.
 
     `trl grpo` and `trl rloo` first build the config in one process, before any rank starts. Under
     those commands the settings must therefore also fit a single rank.
@@ -33,6 +31,10 @@ def generations_indivisible(launch: Launch) -> Iterable[Finding]:
     settings = launch[TRL]
     first = {"grpo": "0.15", "rloo": "0.22"}.get(settings.command)
     if first is None or not behaves_since(launch, TRL_RELEASES, first):
+        return
+    if (groups := settings.setting("num_generations")).raw == 1:
+        message = f"TRL compares the completions of a prompt, so it refuses {groups} and stops."
+        yield error(message, f"Set {groups.name} to 2 or more.", groups)
         return
     if launch.tool and behaves_since(launch, TRL_RELEASES, "0.18") and (fault := _fault(launch, 1)):
         world = launch.topology.world_size
@@ -64,33 +66,19 @@ def _fault(launch: Launch, ranks: int) -> Finding | None:
                 "TRL stops with a ValueError."
             )
             return error(message, f"Make it a multiple of {batch.value * ranks}.", total)
-        fault = _indivisible(groups, total.value, str(total))
+        fault = indivisible("TRL", groups, total.value, str(total))
     else:
         steps = steps if _count(steps) else option("gradient_accumulation_steps")
         factors, count = f"{batch.describe()} x {counted(ranks, 'rank')}", batch.value * ranks
         if behaves_since(launch, TRL_RELEASES, "0.17"):
             factors, count = f"{factors} x {steps.describe()}", count * _count(steps)
-        fault = _indivisible(groups, count, factors)
+        fault = indivisible("TRL", groups, count, factors)
     evaluates = option("eval_strategy").value not in ("no", None)
     if fault or not (evaluates and behaves_since(launch, TRL_RELEASES, "0.22")):
         return fault
     batch, own = option("per_device_eval_batch_size"), option("num_generations_eval")
     factors = f"{batch.describe()} x {counted(ranks, 'rank')}"
-    return _indivisible(own if _count(own) else groups, _count(batch) * ranks, factors)
-
-
-def _indivisible(groups: Setting[Any], count: int, factors: str) -> Finding | None:
-    if count % groups.value == 0:
-        return None
-    sizes = [size for size in nearest_divisors(groups.value, count) if size > 1]
-    fix = f"Change the batch so that it is a multiple of {groups.value}"
-    fix += f", or set {groups.name} to {either(sizes)}." if sizes else "."
-    return error(
-        f"{factors} gives {counted(count, 'completion')}, which {groups.describe()} does not "
-        "divide, so TRL stops with a ValueError.",
-        fix,
-        groups,
-    )
+    return indivisible("TRL", own if _count(own) else groups, _count(batch) * ranks, factors)
 
 
 def _count(setting: Setting[Any]) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from trainguard.model.command import Placement
 from trainguard.model.holes import FIRST_HOST, described, has_hole
+from trainguard.model.settings import Unknown
 from trainguard.shell.evaluate import (
     arithmetic,
     conditions,
@@ -76,6 +77,10 @@ class Shell:
         self.status = end.status(child.status)
         files = child.state.files
         if files is not self.state.files:
+            if child.state.elsewhere and not self.state.elsewhere:
+                # The container's or the other host's own files are not seen from here.
+                made = Unknown("an earlier command may make it")
+                files = files._replace(doubt=self.state.files.doubt or made)
             self.state.files = files._replace(cwd=self.state.files.cwd)
 
     @contextmanager
