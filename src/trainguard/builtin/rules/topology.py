@@ -18,7 +18,7 @@ from trainguard.util.wording import counted
 
 def stated(setting: Setting[Any]) -> str:
     """Return the setting with its value, and a remark if it is a default."""
-    is_option = setting.name.startswith("-") or "_" in setting.name
+    is_option = setting.name.startswith("-") or "_" in setting.name or setting.name.isupper()
     return setting.describe() if is_option else str(setting)
 
 
