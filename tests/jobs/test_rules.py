@@ -340,6 +340,11 @@ def test_a_command_after_a_container_is_not_said_to_run_in_it():
     assert "container" not in str(reasons)
 
 
+def test_a_launch_behind_an_init_process_is_read():
+    report = pytorch_job(pod(["tini", "--", "torchrun", "--nnodes=3", "train.py"])).check()
+    assert alarms(report) == ["error nodes-never-start"]
+
+
 def first_pod_uses(address, command):
     return pod(f"HEAD=tune-0.pods; [ {INDEX} = 0 ] && HEAD={address}\n{command}", spec=SUBDOMAIN)
 

@@ -267,3 +267,9 @@ CASES = [
 @each_case(CASES)
 def test_rule(case):
     case.verify()
+
+
+def test_the_comment_for_the_trainers_rule_also_silences_a_tools_flag():
+    assert own_trl("", "--seed many").check().findings
+    comment = "# trainguard: ignore[trainer-invalid-flag]"
+    assert not own_trl("", f"--seed many  {comment}").check().findings

@@ -14,6 +14,7 @@ UNKNOWN_KEY = diagnostic(
     If the release or the script's own keys are not known, only a likely misspelling or a removed
     key is reported, as a warning. Other keys are listed as not checked.
     """,
+    silenced_with="trainer-invalid-flag",
 )
 
 INVALID_VALUE = diagnostic(
@@ -24,6 +25,7 @@ INVALID_VALUE = diagnostic(
     YAML causes two common cases. A bare `no` is read as false, so write `save_strategy: "no"`.
     PyYAML reads `2e-5` as text, and some parsers do not convert it, so write `2.0e-5`.
     """,
+    silenced_with="trainer-invalid-flag",
 )
 
 DUPLICATE_KEY = diagnostic(

@@ -57,7 +57,9 @@ def trainguard_expand_command(command: Command, launch: Launch) -> Command | Non
     if found is None or found.reader is None:
         return None
     reader = importlib.import_module(f"trainguard_recipes.readers.{found.reader}")
-    subcommand = "megatron-" * (found.executable == "megatron") + found.subcommand
+    subcommand = (
+        f"megatron-{found.subcommand}" if found.executable == "megatron" else found.subcommand
+    )
     expanded: Command | None = reader.expand(command, subcommand, found.arguments, launch)
     if expanded is not None:
         launch.tool = str(found)

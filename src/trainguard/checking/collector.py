@@ -77,10 +77,12 @@ class FindingCollector:
             if not self._is_silenced(finding, related.get(finding.rule), commented):
                 self._findings.setdefault((finding.rule, finding.message, finding.origin), finding)
         for reason, remedy in launch.unread:
-            self._not_checked[NotChecked("", shown(reason), remedy, launch.origin)] = None
+            self._not_checked[
+                NotChecked("", shown(reason), _remedy(remedy, launch), launch.origin)
+            ] = None
         for each in not_checked:
             if not self._sources.silence(each.rule, commented):
-                self._not_checked[each] = None
+                self._not_checked[each._replace(remedy=_remedy(each.remedy, launch))] = None
         if not any(str(each.remedy).startswith("--assume") for each in not_checked):
             self._note_unknown_versions(launch)
 
@@ -147,6 +149,13 @@ def _bounded(text: str) -> str:
     head = re.sub(r"\S{0,200}$", "", text[:_LONGEST_PART])
     tail = re.sub(r"^\S{0,200}", "", text[-_LONGEST_PART:])
     return f"{head} ... {tail}"
+
+
+def _remedy(remedy: str | None, launch: Launch) -> str | None:
+    """Exporting a variable does not help a job that has an environment of its own."""
+    advice = launch.placement.scheduler.variable_advice
+    found = re.fullmatch(r"export (\w+) before checking", remedy or "")
+    return advice.format(found[1]) if advice and found else remedy
 
 
 def _position(finding: Finding, launch: Launch) -> tuple[bool, str, int]:

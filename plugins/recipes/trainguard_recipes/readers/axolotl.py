@@ -251,7 +251,7 @@ def _fsdp(arguments: Arguments) -> dict[str, Setting[Any]]:
     version = fsdp_version(arguments.launch, settings)
     words = " ".join(map(str, modes.raw)) if isinstance(modes.raw, list) else None
     if version.raw == 2 or not words:
-        words = "full_shard" + " auto_wrap" * ("auto_wrap_policy" in options)
+        words = "full_shard auto_wrap" if "auto_wrap_policy" in options else "full_shard"
     if options.pop("offload_params", None):
         words += " offload"
     # Older releases of the Trainer see most of the block only through Accelerate's variables.

@@ -115,14 +115,14 @@ def settle_topology(launch: Launch) -> None:
         launch.topology = build_topology(launch.placement, launch.env, one, one)
         return
     for field, name in (launch.get(_IMPLIED) or {}).items():
-        meeting = topology.rendezvous
-        old = getattr(topology, field, None) or getattr(meeting, field, None)
+        rendezvous = topology.rendezvous
+        old = getattr(topology, field, None) or getattr(rendezvous, field, None)
         if old is None or (old.name.startswith("PET_") and old.name != name):
             continue
         new = Setting(name, old.raw, old.origin, given=False, varies=old.varies)
         change: dict[str, Any] = {field: new}
-        if meeting and field in meeting._fields:
-            change = {"rendezvous": meeting._replace(**change)}
+        if rendezvous and field in rendezvous._fields:
+            change = {"rendezvous": rendezvous._replace(**change)}
         topology = topology._replace(**change)
     launch.topology = topology
 

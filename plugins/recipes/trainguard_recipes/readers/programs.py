@@ -22,7 +22,7 @@ def read_program(launch: Launch, program: Command) -> None:
     if found := re.search(r"\bswift\.cli\.(_megatron\.)?(sft|pt|rlhf)$", module):
         from trainguard_recipes.readers import swift
 
-        swift.read_program(launch, program, "megatron-" * bool(found[1]) + found[2])
+        swift.read_program(launch, program, f"megatron-{found[2]}" if found[1] else found[2])
     elif module.endswith("axolotl.cli.train"):
         from trainguard_recipes.readers import axolotl
 

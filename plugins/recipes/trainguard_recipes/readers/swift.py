@@ -177,7 +177,8 @@ def read_program(launch: Launch, program: Command, subcommand: str) -> None:
 
 def _subcommand_of(keys: frozenset[str]) -> str:
     megatron = any(key.endswith(("_model_parallel_size", "global_batch_size")) for key in keys)
-    return "megatron-" * megatron + ("rlhf" if "rlhf_type" in keys else "sft")
+    name = "rlhf" if "rlhf_type" in keys else "sft"
+    return f"megatron-{name}" if megatron else name
 
 
 def _module_of(subcommand: str) -> str:

@@ -66,7 +66,7 @@ _BY_HANDLER = {
     "commands.containers:enroot": "enroot shifter",
     "commands.wrappers:env": "env",
     "commands.wrappers:prefix": "nohup time timeout nice ionice stdbuf"
-    " setsid numactl taskset sudo unbuffer",
+    " setsid numactl taskset sudo unbuffer tini dumb-init",
     "commands.wrappers:manager": "conda mamba micromamba uv poetry pixi pdm pipenv nsys"
     " pyenv spack",
     "commands.wrappers:switch_environment": "workon deactivate",
