@@ -93,5 +93,5 @@ def warning(
 
 
 def note(message: str, fix: str, at: Setting[Any] | Origin = NOWHERE) -> Finding:
-    """Return a finding for a job that will crash, hang or compute wrong results."""
+    """Return a finding with advice or a deprecation. A running job does not print it."""
     return Finding("note", message, fix, _origin(at))

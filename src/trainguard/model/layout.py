@@ -27,7 +27,7 @@ class Layout:
         return layout if layout.size() == world_size else None
 
     def size(self, *axes: str) -> int:
-        """Give the remaining ranks to the axis that is None. Return None if that fails."""
+        """Return the number of ranks in a group along `axes`, or in the grid if none is named."""
         return math.prod(self.degrees[axis] for axis in axes or self.degrees)
 
     def stride(self, axis: str) -> int:
