@@ -1,3 +1,4 @@
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -6,7 +7,7 @@ from tests.runtime.programs import agreement
 from tests.support.cluster import changed, ranks_of, run_ranks
 from tests.support.processes import free_port
 from tests.support.relay import store_traffic
-from trainguard.runtime import rank_info
+from trainguard.runtime import rank_info, session
 
 pytestmark = pytest.mark.frameworks
 
@@ -85,6 +86,15 @@ def test_the_nccl_version_is_that_of_the_loaded_library(monkeypatch):
     loaded = SimpleNamespace(get_runtime_nccl_version=lambda: (2, 32, 7))
     monkeypatch.setattr(agreement.dist, "ProcessGroupNCCL", loaded, raising=False)
     assert rank_info.facts_to_compare()["NCCL"] == "2.32.7"
+
+
+def test_a_switch_that_is_off_equals_one_that_is_not_set(monkeypatch):
+    def fact_with(**variables):
+        monkeypatch.setattr(os, "environ", variables)
+        monkeypatch.setattr(session.current(), "environment_at_start", variables)
+        return rank_info.facts_to_compare()["NCCL_IB_DISABLE"]
+
+    assert fact_with() == fact_with(NCCL_IB_DISABLE="0") != fact_with(NCCL_IB_DISABLE="1")
 
 
 def test_a_group_that_ends_at_once_is_quiet():

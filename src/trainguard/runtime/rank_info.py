@@ -22,6 +22,8 @@ _NCCL_VARIABLES = (
     "NCCL_NTHREADS",
     "NCCL_PROTO",
 )
+# For these, 0 on one node and no value on another are the same setting.
+_OFF_BY_DEFAULT = ("NCCL_COLLNET_ENABLE", "NCCL_IB_DISABLE")
 # Training and inference frameworks each ask for their own values of these.
 _VARIABLES_OF_A_ROLE = ("CUDA_DEVICE_MAX_CONNECTIONS", "NCCL_CUMEM_ENABLE")
 _INFERENCE_ENGINES = ("sglang", "tensorrt_llm", "vllm")
@@ -153,7 +155,7 @@ def facts_to_compare() -> dict[str, str]:
     inherited = session.current().environment_at_start
     # A program that changes a variable itself does so on purpose.
     variables = {
-        name: os.environ.get(name, UNSET)
+        name: os.environ.get(name, "0" if name in _OFF_BY_DEFAULT else UNSET)
         for name in _NCCL_VARIABLES
         if os.environ.get(name) == inherited.get(name)
     }

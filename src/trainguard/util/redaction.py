@@ -177,7 +177,8 @@ def _named_values(text: str) -> Iterator[tuple[str, tuple[int, int]]]:
 
 
 def _masked(text: str, spans: Iterable[tuple[int, int]]) -> str:
-    pieces, position = [], 0
+    pieces: list[str] = []
+    position = 0
     for start, end in sorted(spans):
         if start > position or not pieces:
             pieces += [text[position:start], MASK]

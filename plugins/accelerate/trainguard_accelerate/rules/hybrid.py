@@ -20,6 +20,7 @@ from trainguard.api import (
     warning,
 )
 from trainguard.topology import Node
+from trainguard_accelerate.sections import FSDP
 
 FLAT = {"HYBRID_SHARD": "FULL_SHARD", "HYBRID_SHARD_ZERO2": "SHARD_GRAD_OP"}
 _UNREAD = ">=2.17"
@@ -39,7 +40,7 @@ class LiveFacts(NamedTuple):
 LIVE_FACTS = Section[LiveFacts]("fsdp.hybrid")
 
 
-@rule("fsdp-hybrid-shard", "error", needs="fsdp", repairs=True, stops=True)
+@rule("fsdp-hybrid-shard", "error", needs=FSDP, repairs=True, stops=True)
 def fsdp_hybrid_shard(launch: Launch) -> Iterator[Finding]:
     """The number of GPUs that a rank sees does not suit FSDP1's hybrid sharding.
 
@@ -64,7 +65,7 @@ def fsdp_hybrid_shard(launch: Launch) -> Iterator[Finding]:
     The finding says what each layout costs in memory and communication. It gives bytes and seconds
     if the model and the GPU are known, and otherwise multiples of the model's size.
     """
-    fsdp, facts = launch.sections["fsdp"], launch.get(LIVE_FACTS)
+    fsdp, facts = launch[FSDP], launch.get(LIVE_FACTS)
     # In a running job, only FSDP's constructor shows whether the user passes their own groups.
     if (launch.live and facts is None) or fsdp.value("version") != 1:
         return
