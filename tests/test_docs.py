@@ -16,13 +16,16 @@ from tests.support.processes import ROOT, environment, run
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"(?:#!.*\n)?# ([\w./-]+\.\w+)\n")
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+EVIDENCE = sorted((ROOT / "docs/evidence").glob("*.md"))
+each_page = pytest.mark.parametrize(
+    "page", PAGES + EVIDENCE, ids=lambda page: str(page.relative_to(ROOT))
+)
 
 
 def assert_session(text, folder):
     for step in re.split(r"^\$ ", text, flags=re.MULTILINE)[1:]:
         command, shown = re.split(r"(?<!\\)\n", step, maxsplit=1)
-        done = run("bash", "-c", command, cwd=folder, env=environment(PYTHONPATH=None))
+        done = run("bash", "-c", command, cwd=folder, env=environment(PYTHONPATH=None, CLONE=ROOT))
         lenient = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
         assert doctest.OutputChecker().check_output(shown, done.output, lenient), done.output
 
@@ -56,3 +59,8 @@ def test_the_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page.name for page in PAGES[1:] if f"{page.name})" not in readme] == []
+
+
+def test_the_evidence_page_lists_every_page_of_evidence():
+    index = (ROOT / "docs/evidence.md").read_text()
+    assert [page.name for page in EVIDENCE if f"evidence/{page.name}" not in index] == []

@@ -1,6 +1,6 @@
 # A TRL recipe that was written for an older release.
 model_name_or_path: llama-70b
-dataset_name: trl-lib/Capybara
+dataset_name: data
 output_dir: out
 max_seq_length: 4096
 bf16: true
