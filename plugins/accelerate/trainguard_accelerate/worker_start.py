@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from trainguard.api import Launch, NotKnown, Settings, Unknown
+from trainguard.api import Launch, NotKnown, Setting, Settings, Unknown
 from trainguard.hookspecs import WorkerStart
 from trainguard_accelerate.sections import ACCELERATE, ACCELERATE_FLAGS, ACCELERATE_YAML
 
@@ -37,17 +37,24 @@ def worker_start(launch: Launch) -> WorkerStart:
 
     def value(key: str) -> Any:
         """Text keeps its holes, because the rehearsal can fill those that are harmless."""
-        raw = options.entries[key].raw if key in options else None
-        if isinstance(raw, Unknown):
-            raise NotKnown(raw)
-        return raw
+        setting = options.entries.get(key)
+        if setting is None or _is_unknown_default(setting):
+            return None
+        if isinstance(setting.raw, Unknown):
+            raise NotKnown(setting.raw)
+        return setting.raw
 
     def exported(names: dict[str, str]) -> dict[str, str]:
         return {name: str(value(key)) for key, name in names.items() if value(key) is not None}
 
+    # These are unknown if a part of the command or of the config file could not be read.
+    for decisive in (options.use_deepspeed, options.use_fsdp, options.mixed_precision):
+        decisive.require()
     if value("use_megatron_lm") or value("tpu"):
         raise NotKnown(Unknown("Accelerate's Megatron-LM and TPU launches cannot be rehearsed"))
-    environment: dict[str, str | None] = {}
+    environment: dict[str, str | None] = {
+        name: None for name, each in launch.env.entries.items() if _is_unknown_default(each)
+    }
     precision = environment["ACCELERATE_MIXED_PRECISION"] = value("mixed_precision").lower()
     if precision == "fp8":
         keys = (key for key in options if key.startswith("fp8_"))
@@ -72,6 +79,11 @@ def worker_start(launch: Launch) -> WorkerStart:
     if value("cpu") or not (value("use_fsdp") or value("multi_gpu")):
         environment["ACCELERATE_USE_CPU"] = str(bool(value("cpu") or value("use_cpu")))
     return WorkerStart(environment)
+
+
+def _is_unknown_default(setting: Setting[Any]) -> bool:
+    """Where the release is not known, the workers are left to use their own default."""
+    return not setting.given and isinstance(setting.raw, Unknown)
 
 
 def _fields_from_file(launch: Launch) -> list[str]:

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.support.checking import check_script
+from trainguard.api import NotKnown
 from trainguard.rehearsal.from_launch import prepare
 
 pytestmark = pytest.mark.frameworks
@@ -69,3 +70,17 @@ def test_the_environment_is_that_of_the_real_launcher(tmp_path):
     theirs = map(settings, json.loads(answer))
     for flags, mine, real in zip(LAUNCHES, ours, theirs, strict=True):
         assert mine.items() ^ real.items() == set(), flags
+
+
+@pytest.mark.parametrize("flags", LAUNCHES)
+def test_a_launch_with_an_unknown_release_can_be_rehearsed(tmp_path, flags):
+    script = f"conda activate elsewhere\naccelerate launch {flags} train.py"
+    made = prepare(check_script(script, FILES, folder=tmp_path).launches[0], {})
+    assert made.job.interpreter == sys.executable
+    assert ("ACCELERATE_USE_FSDP" in made.environment) == ("fsdp" in flags)
+
+
+def test_a_config_file_that_cannot_be_read_is_not_guessed(tmp_path):
+    script = "accelerate launch --num_processes 2 --num_machines 1 --config_file $CONFIG train.py"
+    with pytest.raises(NotKnown, match="CONFIG"):
+        prepare(check_script(script, FILES, folder=tmp_path).launches[0], {})
