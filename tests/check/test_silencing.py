@@ -1,5 +1,7 @@
 import pytest
 
+from tests.support.checking import alarms, check_script
+
 IGNORE = "# trainguard: ignore[ranks-exceed-gpus]"
 SET = "export CUDA_VISIBLE_DEVICES=0"
 LAUNCH = "torchrun \\\n  --nproc_per_node 2 \\\n  t.py"
@@ -69,3 +71,19 @@ def test_a_disabled_plugin_reads_nothing(judge):
 def test_a_mistaken_toggle_is_printed(cli, write, monkeypatch):
     monkeypatch.setenv("TRAINGUARD_DISABLE", "ranks-exced-gpus")
     assert "did you mean 'ranks-exceed-gpus'" in cli("check", write("a.sh", LAUNCH)).err
+
+
+@pytest.mark.parametrize(
+    ("comment", "config", "left"),
+    [
+        ("", "", ["error recipe-unknown-key"]),
+        ("", 'disable = ["megatron"]', ["error recipe-unknown-key"]),
+        ("# trainguard: ignore[trainer-invalid-flag]", "", []),
+        ("", 'disable = ["trainer-invalid-flag"]', []),
+        ("", 'disable = ["accelerate"]', []),
+    ],
+)
+def test_silencing_the_trainers_flags_also_covers_a_tools_flags(comment, config, left):
+    script = f"torchrun -m trl.scripts.sft --model_name_or_path m --warmup_ratio 0.1 {comment}"
+    versions = {"trl": "1.21.0", "transformers": "5.27.1"}
+    assert alarms(check_script(script, {"trainguard.toml": config}, assume=versions)) == left
