@@ -53,6 +53,7 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
     if not launch[SCRIPT].from_flags:
         return None
     layouts = _Layouts(Args(launch), workload, workload.model, workload.parallel)
+    batch = layouts.args.global_batch_size.raw
     return SearchSpace(
         layouts.splits(offload=False),
         layouts.splits(offload=True),
@@ -60,6 +61,7 @@ def search_space(launch: Launch, workload: Workload) -> SearchSpace | None:
         layouts.batch_edits,
         any(layouts.args.value_if_set(key) for key in _BATCH_DEPENDENT),
         remarks=layouts.remarks,
+        global_batch=batch if type(batch) is int else None,
     )
 
 
@@ -79,7 +81,7 @@ class _Layouts:
         if (key, value) not in self._edits:
             setting = getattr(self.args, key)
             is_set = setting.given and setting.raw is not False
-            unchanged = setting.raw == value if is_set else value is None
+            unchanged = setting.raw == value or (value is None and not is_set)
             self._edits[key, value] = [] if unchanged else [Edit("program", setting.name, value)]
         return self._edits[key, value]
 
@@ -105,7 +107,7 @@ class _Layouts:
             data, uneven = divmod(world, tensor * pipeline * context)
             if uneven or not data:
                 continue
-            sequence = present.sequence if tensor == present.tensor else tensor > 1
+            sequence = tensor > 1 and (present.sequence or tensor != present.tensor)
             if sequence and (self._present.seq_len or 0) % (tensor * context):
                 continue
             for expert, expert_tensor in self._expert_sizes(tensor, world // pipeline):
@@ -123,17 +125,20 @@ class _Layouts:
 
     def _pipelines(self) -> list[_Pipeline]:
         present = self._parallel
-        unchanged = _Pipeline(present.pipeline, present.chunks, present.stage_layers, [])
+        edits = self._set(_STAGES, present.pipeline)
+        unchanged = _Pipeline(present.pipeline, present.chunks, present.stage_layers, edits)
         if self._sharding.stage > 1 or any(map(self.args.value_if_set, _PLACED_LAYERS)):
             return [unchanged]
         depths = _divisors(present.world_size, self._model.layers)
         others = (each for stages in depths for each in self._pipelines_of(stages))
+        if edits:  # the present depth is impossible, and the other flags were chosen for it
+            return list(others)
         return [unchanged, *(each for each in others if each[:3] != unchanged[:3])]
 
     def _pipelines_of(self, stages: int) -> Iterator[_Pipeline]:
         """If the layers do not divide evenly, the stages with the embedding or loss get fewer."""
         layers, most = self._model.layers, max(_MOST_CHUNKS, self._parallel.chunks)
-        edits = [] if stages == self._parallel.pipeline else self._set(_STAGES, stages)
+        edits = self._set(_STAGES, stages)
         counts_ends = layers % stages != 0 and (layers + 2) % stages == 0
         for end in ("embedding", "loss"):
             edits = edits + self._set(f"account_for_{end}_in_pipeline_split", counts_ends or None)
@@ -183,20 +188,17 @@ class _Layouts:
                         yield size, split
 
     def _grid_edits(self, wanted: Parallel) -> list[Edit]:
-        present, edits = self._parallel, []
-        degrees = {
-            "tensor_model_parallel_size": (present.tensor, wanted.tensor),
-            "context_parallel_size": (present.context, wanted.context),
-            "expert_model_parallel_size": (present.expert, wanted.expert),
-        }
-        for key, (old, new) in degrees.items():
-            edits += self._set(key, new) if new != old else []
+        edits = [
+            *self._set("tensor_model_parallel_size", wanted.tensor),
+            *self._set("context_parallel_size", wanted.context),
+            *self._set("expert_model_parallel_size", wanted.expert),
+        ]
         if wanted.expert_tensor != (self.args.expert_tensor_parallel_size.value or wanted.tensor):
             edits += self._set("expert_tensor_parallel_size", wanted.expert_tensor)
-        if wanted.sequence != present.sequence:
+        if wanted.sequence != self._parallel.sequence:
             edits += self._set("sequence_parallel", wanted.sequence or None)
             edits += [] if wanted.sequence else self._set("tp_comm_overlap", None)
-        if wanted.tensor * wanted.context > 1 and present.tensor * present.context == 1:
+        if wanted.tensor * wanted.context > 1:
             edits += self._connection_edits()
         return edits
 
@@ -205,6 +207,8 @@ class _Layouts:
         launch = self.args.launch
         capability = launch.gpu.value.capability
         if self._sharding.stage > 1 or (capability and capability >= (10, 0)):
+            return []
+        if self.args.value_if_set("overlap_moe_expert_parallel_comm"):  # it needs more connections
             return []
         is_set = launch.env.setting(_CONNECTIONS).raw == "1"
         return [] if is_set else [Edit("variable", _CONNECTIONS, 1)]
@@ -226,7 +230,7 @@ class _Layouts:
 
     def recomputation(self, workload: Workload) -> Iterator[Choice]:
         present, parallel = self._present, workload.parallel or Parallel()
-        if present.recompute:
+        if present.recompute or present.recompute_attention or present.recomputed_parts:
             yield self._recompute(False, None, None, None)
         if workload.eager_attention and not present.recompute_attention:
             yield self._recompute(False, "selective", None, None)

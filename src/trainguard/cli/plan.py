@@ -22,7 +22,7 @@ from trainguard.cli.workload_options import (
     workload_of,
 )
 from trainguard.cost.collectives.network import Network
-from trainguard.cost.memory.fit import DOES_NOT_FIT, FITS, host_bytes_per_node
+from trainguard.cost.memory.fit import FITS, TIGHT, host_bytes_per_node
 from trainguard.cost.time.limits import limits_of
 from trainguard.cost.time.step import throughput_of
 from trainguard.cost.units import show_bytes, show_seconds
@@ -105,7 +105,7 @@ class _Report:
             "gpu": self._network.gpu.name,
             "gpus": self._network.ranks,
             "capacity_bytes": self._network.gpu.capacity_bytes,
-            "global_batch": found.present.workload.global_batch,
+            "global_batch": found.global_batch,
             "present": self._layout_record(found.present),
             "layouts": [] if found.doubts else layouts,
             "unconfirmed_layouts": layouts if found.doubts else [],
@@ -145,8 +145,8 @@ class _Report:
         assert workload.model is not None
         title = (
             f"{place_of(self._launch)}: {workload.model_name or workload.model.kind} on "
-            f"{network.ranks} x {network.gpu}, with a global batch of {workload.global_batch:,} "
-            f"x {workload.seq_len:,} tokens"
+            f"{network.ranks} x {network.gpu}, with a global batch of "
+            f"{self.plan.global_batch:,} x {workload.seq_len:,} tokens"
         )
         lines = [title, "", *self._table(), "", *self._summary(), *self._remarks()]
         lines.append(f"Assumed: {'; '.join(self._assumptions())}.")
@@ -199,7 +199,7 @@ class _Report:
             without = " without offload" if found.layouts else ""
             lines.append(f"No layout fits on {counted(nodes, 'node')}{without}.")
         if growth := found.growth:
-            same = growth.global_batch == found.present.workload.global_batch
+            same = growth.global_batch == found.global_batch
             batch = "the same global batch" if same else f"a global batch of {growth.global_batch}"
             lines.append(
                 f"It would fit on {growth.nodes} nodes, with {batch}, for example as "
@@ -209,7 +209,8 @@ class _Report:
         elif not found.layouts:
             lines.append(
                 f"No layout was found for up to {nodes * MOST_GROWTH} nodes either. Shorter "
-                "sequences, a fused loss or LoRA may help."
+                "sequences, a fused loss or LoRA may help. So may sharding, which is tried only if "
+                "the program is known to have a setting for it."
             )
         if found.layouts:
             return lines + self._comparison()
@@ -221,14 +222,16 @@ class _Report:
         lines = []
         if found.doubts:
             lines.append(
-                f"These layouts are not confirmed to fit, because {shown(listed(found.doubts))}. "
-                "Try yours with `trainguard rehearse` first."
+                f"These layouts are not confirmed, because {shown(listed(found.doubts))}. "
+                "Try yours with `trainguard check` and `trainguard rehearse` first."
             )
-        if not best.edits:
+        if len(found.present.faults) > len(best.faults):
+            lines.append(f"{faults_sentence(found.present.faults)} Layout 1 has fewer faults.")
+        elif not best.edits:
             lines.append("The present layout is the fastest that fits with a margin.")
         elif found.present.fit.verdict == FITS and gain < _CLEAR_GAIN:
             lines.append("The present layout fits, and layout 1 is not clearly faster.")
-        elif gain >= _CLEAR_GAIN and found.present.fit.verdict != DOES_NOT_FIT:
+        elif gain >= _CLEAR_GAIN and found.present.fit.verdict in (FITS, TIGHT):
             lines.append(f"Layout 1 is about {gain:.2f} times as fast as the present one.")
         if found.safer:
             row = found.layouts.index(found.safer) + 1

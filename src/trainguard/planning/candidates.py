@@ -84,7 +84,6 @@ class Space:
 
     def __init__(self, launch: Launch, present: Workload, describe: Describe) -> None:
         self._launch, self._describe = launch, describe
-        self.global_batch = present.global_batch
         # The workload of each choice for which the launch has been read again.
         self._read: dict[str, Workload | None] = {}
         # Doubts are about the launch as it is. They are settled when a layout is read again.
@@ -92,6 +91,8 @@ class Space:
         asked = dataclasses.replace(launch, unread=[])
         hook = launch[PLUGINS].hook.trainguard_layouts
         self.parts: Sequence[SearchSpace] = hook(launch=asked, workload=present)
+        stated = filter(None, (part.global_batch for part in self.parts))
+        self.global_batch = next(stated, present.global_batch)
         self._obstacle = next(filter(None, (part.keeps_sharding for part in self.parts)), None)
         self._may_change_batch = (
             any(part.batch_edits for part in self.parts)
@@ -181,10 +182,11 @@ def _holding(workload: Workload) -> tuple[bool, bool, bool]:
     return sharding.stage > 0, bool(state and state.gathering), sharding.offload_optimizer
 
 
-def _amount(workload: Workload, fields: Mapping[str, Any]) -> tuple[bool, int, bool]:
+def _amount(workload: Workload, fields: Mapping[str, Any]) -> tuple[bool, int, int, bool]:
     layers = fields.get("recompute", workload.recompute) or 0
     attention = fields.get("recompute_attention", workload.recompute_attention)
-    return layers is True, int(layers), bool(attention)
+    parts = fields.get("recomputed_parts", workload.recomputed_parts) or ()
+    return layers is True, int(layers), len(parts), bool(attention)
 
 
 def least_state_bytes(workload: Workload) -> float:

@@ -38,7 +38,8 @@ def smallest_fix(launch: Launch, workload: Workload) -> tuple[str, tuple[Edit, .
         network = Network.usual(
             launch.gpu.value, topology.nodes.value, topology.ranks_per_node.value
         )
-        space, verifier = Space(launch, workload, described), Verifier(launch, workload, described)
+        space = Space(launch, workload, described)
+        verifier = Verifier(launch, workload, described, space.global_batch)
         found = _smallest(space.splits, network, verifier)
         found = found or _smallest(space.last_resorts, network, verifier)
     except NotKnown:

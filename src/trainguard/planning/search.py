@@ -57,26 +57,32 @@ class Growth(NamedTuple):
 
 class Plan(NamedTuple):
     present: Layout
-    # Those that fit with a margin and add no finding, the fastest first.
-    layouts: list[Layout]
-    # One of `layouts` that needs clearly less memory than the first.
-    safer: Layout | None
-    # If nothing fits without offload, what would.
-    growth: Growth | None
-    # If there is no layout although some were expected to fit, the reasons as clauses.
-    objections: list[str]
+    global_batch: int
     # Returns what the user should know before changing to a layout.
     remarks: Callable[[Workload], list[str]]
+    # Those that fit with a margin and add no finding, the fastest first.
+    layouts: Sequence[Layout] = ()
+    # One of `layouts` that needs clearly less memory than the first.
+    safer: Layout | None = None
+    # If nothing fits without offload, what would.
+    growth: Growth | None = None
+    # If there is no layout although some were expected to fit, the reasons as clauses.
+    objections: Sequence[str] = ()
 
     @property
     def doubts(self) -> tuple[str, ...]:
-        """The clauses that say why the memory may differ from the estimate."""
-        return (self.layouts[0] if self.layouts else self.present).workload.doubts
+        """The clauses that say why the job may not run, or may need another amount of memory."""
+        if not self.layouts:
+            return self.present.workload.doubts
+        best = self.layouts[0]
+        errors = dict.fromkeys(each.rule for each in best.faults if each.severity == "error")
+        return (*best.workload.doubts, *(f"the error {rule} remains" for rule in errors))
 
 
 def plan(launch: Launch, workload: Workload, network: Network, describe: Describe) -> Plan:
     """Raises NotKnown if the GPU's speed is not known."""
-    space, verifier = Space(launch, workload, describe), Verifier(launch, workload, describe)
+    space = Space(launch, workload, describe)
+    verifier = Verifier(launch, workload, describe, space.global_batch)
     search = _Search(network, verifier)
     present = Layout(
         workload,
@@ -84,8 +90,9 @@ def plan(launch: Launch, workload: Workload, network: Network, describe: Describ
         fit_of(workload, network.gpu),
         faults=verifier.present_faults,
     )
+    found = Plan(present, space.global_batch, space.remarks)
     if workload.omissions:  # the real job needs more than is counted, by an unknown amount
-        return Plan(present, [], None, None, list(workload.omissions), space.remarks)
+        return found._replace(objections=workload.omissions)
     splits, growth, objections = space.splits, None, None
     layouts = search.fastest(splits, MOST_LAYOUTS)
     if not layouts and not search.has_given_up:
@@ -97,7 +104,7 @@ def plan(launch: Launch, workload: Workload, network: Network, describe: Describ
     if not layouts:
         # If only offload was turned down, the answer is that the job needs more nodes.
         objections = list(verifier.objections) if objections is None else objections
-        return Plan(present, [], None, growth, objections, space.remarks)
+        return found._replace(growth=growth, objections=objections)
     if not layouts[0].fit.memory.host_bytes:
         growth = None
     fewest = min(map(_flaws, layouts))
@@ -107,7 +114,7 @@ def plan(launch: Launch, workload: Workload, network: Network, describe: Describ
     if safer and safer not in layouts:
         layouts.append(safer)
     layouts.sort(key=lambda each: each.time.seconds)
-    return Plan(present, layouts, safer, growth, [], space.remarks)
+    return found._replace(layouts=layouts, safer=safer, growth=growth)
 
 
 def _without_marginal_gains(layouts: list[Layout], present: Workload) -> list[Layout]:

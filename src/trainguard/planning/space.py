@@ -43,3 +43,5 @@ class SearchSpace(NamedTuple):
     keeps_sharding: str | None = None
     # Returns what the user should know before changing to the layout, in full sentences.
     remarks: Callable[[Workload], Iterable[str]] | None = None
+    # The global batch that the launch states. The present layout may be unable to divide it.
+    global_batch: int | None = None

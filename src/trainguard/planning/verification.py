@@ -55,9 +55,10 @@ def faults_of(launch: Launch) -> list[Finding]:
 
 
 class Verifier:
-    def __init__(self, launch: Launch, present: Workload, describe: Describe) -> None:
+    def __init__(self, launch: Launch, present: Workload, describe: Describe, batch: int) -> None:
         self._launch, self._present, self._describe = launch, present, describe
-        self.present_faults = faults_of(launch)
+        self._invariants = batch, _invariants(present)
+        self.present_faults = self._unavoidable = faults_of(launch)
         # Why the layouts that were expected to fit have been turned down, each reason once.
         self.objections: dict[str, None] = {}
 
@@ -69,7 +70,7 @@ class Verifier:
             return self._object(stop.unknown.reason)
         except InputError as error:
             return self._object(str(error))
-        if _invariants(workload) != _invariants(self._present):
+        if (workload.global_batch, _invariants(workload)) != self._invariants:
             return self._object("the edit would also change the batch, the precision or the GPUs")
         # A doubt that the launch had before does not stop the comparison. The caller reports it.
         doubts = tuple(each for each in workload.doubts if each not in self._present.doubts)
@@ -80,12 +81,14 @@ class Verifier:
         if launch.placement.memory_per_node is None and fit.memory.host_bytes > _MOST_HOST_BYTES:
             return self._object("offload would need more host memory than a node usually has")
         faults = faults_of(launch) if edits else self.present_faults
-        known = {(each.rule, each.severity) for each in self.present_faults}
+        known = {(each.rule, each.severity) for each in self._unavoidable}
         for fault in faults:
             if (fault.rule, fault.severity) not in known:
                 return self._object(f"check would report {fault.rule}")
-        if len(faults) > len(self.present_faults):
+        if len(faults) > len(self._unavoidable):
             return self._object("check would report more faults")
+        # Once one layout has removed a fault, no later one may keep it.
+        self._unavoidable = faults
         return Verified(
             edits, workload, fit._replace(verdict=None) if workload.doubts else fit, faults
         )
@@ -96,9 +99,8 @@ class Verifier:
 
 
 def _invariants(workload: Workload) -> tuple[Any, ...]:
-    """Return what no layout may change."""
+    """Return what no layout may change, apart from the global batch."""
     return (
-        workload.global_batch,
         workload.seq_len,
         (workload.parallel or Parallel()).world_size,
         workload.state and workload.state.compute_bytes,

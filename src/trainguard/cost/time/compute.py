@@ -23,6 +23,7 @@ _LOGIT_BYTES = {"plain": 36, "in-place": 24, "compiled": 16, "no-copy": 8, "fuse
 # An adapter casts, drops out, scales and adds tensors as large as its layer's input and output.
 _ADAPTER_ACCESSES = 8
 _WITH_SPLIT_INPUT = ("o_proj", "down_proj")
+_MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 class Work(NamedTuple):
@@ -59,13 +60,15 @@ class Passes(NamedTuple):
 
     forward: float
     backward: float
-    # The part of `forward` that the attention core takes.
+    # The parts of `forward` that the attention core and the products of the MLP take.
     attention: float = 0
+    mlp: float = 0
 
 
 @functools.lru_cache(maxsize=4096)
 def layer_passes(work: Work, sparse: bool) -> Passes:
-    products = _product_seconds(work, sparse)
+    projections, mlp = _product_seconds(work, sparse)
+    products = projections + mlp
     attention, attention_backward = _attention_seconds(work)
     elementwise = _elementwise_bytes(work, sparse) / work.rates.memory
     backward_products = products if work.frozen else 2 * products
@@ -73,6 +76,7 @@ def layer_passes(work: Work, sparse: bool) -> Passes:
         products + attention + elementwise,
         backward_products + attention_backward + 2 * elementwise,
         attention,
+        mlp,
     )
 
 
@@ -119,17 +123,21 @@ def _slowdown(work: Work) -> float:
     return _FP32_SLOWDOWN if work.element_bytes == 4 else 1
 
 
-def _product_seconds(work: Work, sparse: bool) -> float:
+def _product_seconds(work: Work, sparse: bool) -> tuple[float, float]:
+    """Return the time of the projections around attention, and that of the MLP or the experts."""
     model, rates = work.model, work.rates
     matrices = [each for each in model.layer(sparse) if each.columns > 1 and each.cut != "expert"]
-    seconds = sum(rates.product_seconds(*_local_shape(work, each)) for each in matrices)
+    seconds = [0.0, 0.0]
+    for each in matrices:
+        seconds[each.name in _MLP] += rates.product_seconds(*_local_shape(work, each))
     if sparse and (experts := model.experts):
         local_experts = experts.number / work.expert
         rows = work.tokens * experts.top_k * work.expert_tensor / work.tensor / local_experts
         width = experts.ffn / work.expert_tensor
         up = rates.product_seconds(rows, width * (2 if model.gated else 1), model.hidden)
-        seconds += local_experts * (up + rates.product_seconds(rows, model.hidden, width))
-    return seconds / _FP8_SPEEDUP if work.fp8 else seconds * _slowdown(work)
+        seconds[1] += local_experts * (up + rates.product_seconds(rows, model.hidden, width))
+    factor = 1 / _FP8_SPEEDUP if work.fp8 else _slowdown(work)
+    return seconds[0] * factor, seconds[1] * factor
 
 
 def _local_shape(work: Work, matrix: Tensor) -> tuple[float, float, float]:

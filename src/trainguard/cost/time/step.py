@@ -219,6 +219,8 @@ class _Step:
             busy = passes.forward * (1 + self.recomputed) + passes.backward
             if self.workload.recompute_attention:
                 busy += passes.attention * (1 - self.recomputed)
+            if self._recomputes_mlp(sparse):
+                busy += passes.mlp * (1 - self.recomputed)
             waiting = self._within_layer(sparse) + self._context_exchange(passes.attention)
             if not (self.work.uses_transformer_engine or self.work.compiled):
                 busy *= self.calibration.eager_slowdown
@@ -227,6 +229,9 @@ class _Step:
             compute += share * (_slower_of(busy + waiting, launching) - waiting)
             exposed += share * waiting
         return compute, exposed
+
+    def _recomputes_mlp(self, sparse: bool) -> bool:
+        return ("experts" if sparse else "mlp") in (self.workload.recomputed_parts or ())
 
     def _within_layer(self, sparse: bool) -> float:
         """Attention and the MLP each reduce their output, and then the gradient of their input."""
@@ -243,7 +248,8 @@ class _Step:
             split = parallel.expert_tensor
             mlp = 2 * self._collective("alltoall", routed, parallel.expert, split)
             mlp += 2 * self._collective("all_gather", routed * split, split)
-        return (2 + self.recomputed) * (reduction + mlp)
+        again = 1 if self._recomputes_mlp(sparse) else self.recomputed
+        return (2 + self.recomputed) * reduction + (2 + again) * mlp
 
     def _context_exchange(self, attention: float) -> float:
         """Keys and values go round a ring. In the backward pass their gradients go with them."""
