@@ -81,9 +81,12 @@ class _Layouts:
         if (key, value) not in self._edits:
             setting = getattr(self.args, key)
             is_set = setting.given and setting.raw is not False
-            unchanged = setting.raw == value or (value is None and not is_set)
+            unchanged = setting.raw == value if is_set else value is None
             self._edits[key, value] = [] if unchanged else [Edit("program", setting.name, value)]
         return self._edits[key, value]
+
+    def _resize(self, key: str, size: int) -> list[Edit]:
+        return self._set(key, size) if size > 1 or getattr(self.args, key).given else []
 
     def splits(self, *, offload: bool) -> Iterator[Choice]:
         if offload and (self._sharding.offload_optimizer or self._sharding.stage > 1):
@@ -125,7 +128,7 @@ class _Layouts:
 
     def _pipelines(self) -> list[_Pipeline]:
         present = self._parallel
-        edits = self._set(_STAGES, present.pipeline)
+        edits = self._resize(_STAGES, present.pipeline)
         unchanged = _Pipeline(present.pipeline, present.chunks, present.stage_layers, edits)
         if self._sharding.stage > 1 or any(map(self.args.value_if_set, _PLACED_LAYERS)):
             return [unchanged]
@@ -138,7 +141,7 @@ class _Layouts:
     def _pipelines_of(self, stages: int) -> Iterator[_Pipeline]:
         """If the layers do not divide evenly, the stages with the embedding or loss get fewer."""
         layers, most = self._model.layers, max(_MOST_CHUNKS, self._parallel.chunks)
-        edits = self._set(_STAGES, stages)
+        edits = self._resize(_STAGES, stages)
         counts_ends = layers % stages != 0 and (layers + 2) % stages == 0
         for end in ("embedding", "loss"):
             edits = edits + self._set(f"account_for_{end}_in_pipeline_split", counts_ends or None)
@@ -189,9 +192,9 @@ class _Layouts:
 
     def _grid_edits(self, wanted: Parallel) -> list[Edit]:
         edits = [
-            *self._set("tensor_model_parallel_size", wanted.tensor),
-            *self._set("context_parallel_size", wanted.context),
-            *self._set("expert_model_parallel_size", wanted.expert),
+            *self._resize("tensor_model_parallel_size", wanted.tensor),
+            *self._resize("context_parallel_size", wanted.context),
+            *self._resize("expert_model_parallel_size", wanted.expert),
         ]
         if wanted.expert_tensor != (self.args.expert_tensor_parallel_size.value or wanted.tensor):
             edits += self._set("expert_tensor_parallel_size", wanted.expert_tensor)

@@ -23,7 +23,7 @@ _LOGIT_BYTES = {"plain": 36, "in-place": 24, "compiled": 16, "no-copy": 8, "fuse
 # An adapter casts, drops out, scales and adds tensors as large as its layer's input and output.
 _ADAPTER_ACCESSES = 8
 _WITH_SPLIT_INPUT = ("o_proj", "down_proj")
-_MLP = ("gate_proj", "up_proj", "down_proj")
+_MLP = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 
 
 class Work(NamedTuple):
