@@ -131,6 +131,38 @@ def test_the_fastest_and_the_safer_layout_hold_after_the_diff_is_applied(folder,
         assert time["global_batch"] == found["global_batch"]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "batch", "flags"),
+    [
+        (3, 192, "--tensor-model-parallel-size 4 --pipeline-model-parallel-size 4"),
+        (1, 64, "--pipeline-model-parallel-size 16 --num-layers-per-virtual-pipeline-stage 1"),
+        (1, 64, "--context-parallel-size 3"),
+        (4, 200, "--use-distributed-optimizer"),
+        (4, 16, "--use-distributed-optimizer"),
+        (1, 64, "--tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer"),
+    ],
+)
+def test_a_layout_that_megatron_refuses_is_repaired_with_its_batch(folder, nodes, batch, flags):
+    launch = set_up(folder, {"job.sh": jobs.megatron(nodes, flags, batch=batch)})
+    assert run("check", *launch)[0] == 1
+    assert answer("estimate", "time", *launch)["warnings"]
+    found = answer("plan", *launch)
+    assert found["global_batch"] == batch and len(found["layouts"]) > 2
+    jobs.apply(found["diff"])
+    assert run("check", *launch, "--strict")[0] == 0
+    assert answer("estimate", "time", *launch)["global_batch"] == batch
+    # The faulty launch must not have hidden a faster layout.
+    assert answer("plan", *launch)["layouts"][0]["changes"] == {}
+
+
+def test_layouts_are_not_confirmed_while_another_error_remains(folder):
+    launch = set_up(folder, {"job.sh": jobs.megatron(1, "--fp16")})
+    found = answer("plan", *launch)
+    assert not found["layouts"] and found["unconfirmed_layouts"] and found["diff"]
+    status, text = run("plan", *launch)
+    assert status == 1 and "not confirmed, because the error megatron-" in text
+
+
 def test_a_70b_recipe_that_does_not_fit_passes_check_after_the_printed_diff(folder):
     script = f"{jobs.slurm(8)}srun bash -c 'trl sft --config r.yaml --machine_rank $SLURM_NODEID'\n"
     config = ACCELERATE.replace("8", "64\nnum_machines: 8\nmain_process_ip: head")

@@ -39,6 +39,7 @@ def test_the_figures_agree_with_each_other(folder):
         ("--tensor-model-parallel-size 4", "communication", 1),
         ("--attention-backend unfused", "compute", 1),
         ("--recompute-granularity full --recompute-method uniform", "compute", 1),
+        ("--recompute-granularity selective --recompute-modules mlp", "compute", 1),
         ("--optimizer-cpu-offload", "optimizer", 1),
     ],
 )

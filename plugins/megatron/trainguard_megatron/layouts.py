@@ -134,9 +134,7 @@ class _Layouts:
             return [unchanged]
         depths = _divisors(present.world_size, self._model.layers)
         others = (each for stages in depths for each in self._pipelines_of(stages))
-        if edits:  # the present depth is impossible, and the other flags were chosen for it
-            return list(others)
-        return [unchanged, *(each for each in others if each[:3] != unchanged[:3])]
+        return [unchanged, *(each for each in others if each != unchanged)]
 
     def _pipelines_of(self, stages: int) -> Iterator[_Pipeline]:
         """If the layers do not divide evenly, the stages with the embedding or loss get fewer."""

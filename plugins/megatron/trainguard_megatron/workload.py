@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 
@@ -82,28 +83,32 @@ def describe(launch: Launch) -> Workload:
 
 
 def _parallel(args: Args) -> Parallel:
-    stages, layers = positive(args.pipeline_model_parallel_size, 1), positive(args.num_layers)
-    if stages > layers + 2:
-        raise NotKnown(Unknown(f"{args.pipeline_model_parallel_size} exceeds the layers"))
-    virtual = sizes.virtual_stages(args)
-    parallel = Parallel(
-        positive(args.tensor_model_parallel_size, 1),
+    """A size that the ranks or the layers do not allow is lowered until they do."""
+    ranks, layers = sizes.world_size(args), positive(args.num_layers)
+    tensor = math.gcd(positive(args.tensor_model_parallel_size, 1), ranks)
+    asked = positive(args.pipeline_model_parallel_size, 1)
+    depths = range(1, min(asked, layers + 2) + 1)
+    stages = max(each for each in depths if ranks // tensor % each == 0)
+    context = math.gcd(positive(args.context_parallel_size, 1), ranks // tensor // stages)
+    virtual = sizes.virtual_stages(args) if stages == asked else None
+    return Parallel(
+        tensor,
         stages,
-        positive(args.context_parallel_size, 1),
+        context,
         positive(args.expert_model_parallel_size, 1),
-        positive(sizes.expert_tensor_parallel(args), 1),
+        positive(args.expert_tensor_parallel_size, tensor),
         sizes.sequence_parallel(args),
         virtual[0] if virtual else 1,
-        _stage_layers(args, stages, layers),
+        _stage_layers(args, stages, layers) if stages == asked else (),
+        ranks // tensor // stages // context,
     )
-    replicas = sizes.data_parallel_size(args)
-    if replicas is None:
-        raise NotKnown(Unknown("the parallel sizes do not divide the ranks", "trainguard check"))
-    return parallel._replace(data=replicas)
 
 
 def _grid_fault(args: Args, model: Model, parallel: Parallel, micro: int) -> str | None:
     """Return what does not divide evenly, if anything."""
+    is_lowered = parallel.pipeline != positive(args.pipeline_model_parallel_size, 1)
+    if is_lowered or sizes.data_parallel_size(args) is None:
+        return "its sizes do not suit the ranks or the layers (smaller ones are estimated)"
     tensor, chunks = parallel.tensor, parallel.pipeline * parallel.chunks
     per_chunk = args.value_if_set("num_layers_per_virtual_pipeline_stage") or 1
     batch = args.global_batch_size.raw

@@ -225,6 +225,8 @@ class _Report:
                 f"These layouts are not confirmed, because {shown(listed(found.doubts))}. "
                 "Try yours with `trainguard check` and `trainguard rehearse` first."
             )
+        if reasons := [each for each in found.present.workload.doubts if each not in found.doubts]:
+            lines.append(f"The present layout has no verdict, since {shown(listed(reasons))}.")
         if len(found.present.faults) > len(best.faults):
             lines.append(f"{faults_sentence(found.present.faults)} Layout 1 has fewer faults.")
         elif not best.edits:

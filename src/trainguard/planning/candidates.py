@@ -122,10 +122,12 @@ class Space:
         if not self._may_change_batch:
             return [present]
         # More sequences that are each split further gain nothing over fewer that are split less.
-        if _parallel(workload).context > _parallel(self.present).context:
+        parallel = _parallel(workload)
+        samples = max(1, self.global_batch // parallel.data)
+        if parallel.context > _parallel(self.present).context and samples % 2 == 0:
             return [1]
-        most = _MOST_TOKENS * _parallel(workload).context // (workload.seq_len or 1)
-        sizes = (*_MICRO_BATCHES, max(1, self.global_batch // _parallel(workload).data))
+        most = _MOST_TOKENS * parallel.context // (workload.seq_len or 1)
+        sizes = (*_MICRO_BATCHES, samples)
         return sorted({1, present, *(size for size in sizes if size <= most)})
 
     def remarks(self, workload: Workload) -> list[str]:

@@ -94,6 +94,8 @@ def plan(launch: Launch, workload: Workload, network: Network, describe: Describ
     if workload.omissions:  # the real job needs more than is counted, by an unknown amount
         return found._replace(objections=workload.omissions)
     splits, growth, objections = space.splits, None, None
+    if present.faults:  # of two equal layouts, the edited one may be a repair, so it comes first
+        splits = splits[1:] + splits[:1]
     layouts = search.fastest(splits, MOST_LAYOUTS)
     if not layouts and not search.has_given_up:
         if not verifier.objections:
