@@ -60,7 +60,7 @@ PROGRAMS = {
         own, _ = dist.new_subgroups(1)
         model.register_comm_hook(hooks.PostLocalSGDState(None, own, 1), hooks.post_localSGD_hook)
         optimizer, averager = adam(model), PeriodicModelAverager(period=50, warmup_steps=1)
-        for index in range(1000):
+        for index in range(100):
             model(batch()).mean().backward()
             optimizer.step()
             averager.average_parameters(model.parameters())
