@@ -163,6 +163,24 @@ def test_layouts_are_not_confirmed_while_another_error_remains(folder):
     assert status == 1 and "not confirmed, because the error megatron-" in text
 
 
+@pytest.mark.parametrize("transformers", ["4.55.2", "5.10.0"])
+def test_a_recipe_alone_with_fsdp_is_planned(folder, transformers):
+    recipe = f"{LLAMA_FACTORY}fsdp: full_shard auto_wrap\n"
+    launch = [*set_up(folder, {"r.yaml": recipe}), "--assume", f"transformers=={transformers}"]
+    jobs.apply(answer("plan", *launch)["diff"])
+    assert answer("estimate", "memory", *launch)["verdict"] == "fits"
+
+
+def test_values_that_may_be_secret_are_masked_in_the_text_and_are_never_context(folder):
+    flags = f"{jobs.TRAINER_FLAGS} --db hunterpass"
+    script = f"LOGIN=swordfish\ntorchrun --nproc_per_node 8 train.py {flags}\n"
+    launch = set_up(folder, {"job.sh": script})
+    text, diff = run("plan", *launch)[1], run("plan", *launch, "--format", "diff")[1]
+    assert "hunterpass" not in text and "--format diff" in text and "swordfish" not in text + diff
+    jobs.apply(diff)
+    assert run("check", *launch)[0] == 0
+
+
 def test_a_70b_recipe_that_does_not_fit_passes_check_after_the_printed_diff(folder):
     script = f"{jobs.slurm(8)}srun bash -c 'trl sft --config r.yaml --machine_rank $SLURM_NODEID'\n"
     config = ACCELERATE.replace("8", "64\nnum_machines: 8\nmain_process_ip: head")
@@ -239,7 +257,7 @@ def test_an_optimizer_that_needs_whole_matrices_is_not_sharded(folder):
 def test_the_batch_stays_as_it_is_where_two_files_disagree_about_it(folder):
     files = LAUNCHES["ZeRO in Accelerate's config"]
     files = files | {"a.yaml": files["a.yaml"].replace("steps: 2", "steps: 1")}
-    layouts = answer("plan", *set_up(folder, files))["layouts"]
+    layouts = answer("plan", *set_up(folder, files))["unconfirmed_layouts"]
     assert {each["micro_batch"] for each in layouts} == {8}
 
 

@@ -39,7 +39,12 @@ def _fsdp_options(launch: Launch) -> Settings:
     fsdp = launch.get(FSDP) or Settings()
     if not (launch.is_lone_config and RECIPE in launch):
         return fsdp
-    return Settings({k: each for k, each in fsdp.entries.items() if each.known or k == "version"})
+    options = dict(fsdp.entries)
+    if options and options["version"].unknown == launch.env.gap:  # only a launcher selects FSDP2
+        options["version"] = options["version"].holding(1)
+        if (name := str(options["asked_strategy"].raw).upper()) in _STRATEGIES:
+            options["sharding_strategy"] = options["asked_strategy"].holding(name)
+    return Settings({k: each for k, each in options.items() if each.known or k == "version"})
 
 
 def _why_sharding_is_unknown(launch: Launch, program: TrainingProgram) -> str | None:

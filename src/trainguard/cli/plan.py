@@ -95,7 +95,8 @@ class _Report:
                 )
             self._chosen = layouts[options.layout - 1]
             script = _script_of(launch, options) if self._chosen.edits else None
-            self._patch = patch_for(launch, self._chosen.edits, script, secrets)
+            model = workload.model_name or ""
+            self._patch = patch_for(launch, self._chosen.edits, script, secrets, model)
 
     def record(self) -> dict[str, Any]:
         found, hide = self.plan, self._secrets.hide
@@ -152,7 +153,7 @@ class _Report:
         lines.append(f"Assumed: {'; '.join(self._assumptions())}.")
         lines += ["", *self._instructions()] if self._chosen and self._chosen.edits else []
         head = "".join(printable(self._secrets.hide(line)) + "\n" for line in lines)
-        return head + (f"\n{self._patch.diff}" if self._patch.diff else "")
+        return head + (f"\n{self._patch.masked_diff}" if self._patch.diff else "")
 
     def write_diff_alone(self) -> None:
         """A part of the edits could give a launch that does not run, so print all or nothing."""
@@ -274,6 +275,8 @@ class _Report:
             tools = f"`patch -p0{folder}`" + ("" if folder else f" or `{git}`")
             start = "Also apply" if patch.by_hand else f"For layout {row}, apply"
             lines.append(f"{start} this diff with {tools}. Nothing has been changed yet.")
+        if patch.masked_diff != patch.diff:
+            lines.append("Some values are masked here. Use --format diff for a diff that applies.")
         return lines
 
 

@@ -10,7 +10,9 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from trainguard.checking.excerpts import masked_line
 from trainguard.checking.inputs import inputs_named
+from trainguard.checking.masking import KnownSettings, plain_name
 from trainguard.frameworks.config_files import editing
 from trainguard.frameworks.config_files.config_file import ConfigFile, ConfigSyntaxError
 from trainguard.model.command import Command
@@ -26,8 +28,6 @@ from trainguard.util.redaction import Secrets
 
 Facts = dict[tuple[Any, ...], Any]
 
-# Secrets have no fixed form, so a line of context is also left out if it has a long random word.
-_RANDOM_WORD = r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}"
 # Characters that a terminal would act on, and bytes that are not UTF-8.
 _UNPRINTABLE = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\udc80-\udcff]|\r(?!\n)"
 # A script is read once for each proposal, so a long and repetitive one needs a limit.
@@ -53,6 +53,8 @@ class Patch(NamedTuple):
     by_hand: list[Edit]
     # Without lines of context, `git apply` needs --unidiff-zero.
     has_context: bool
+    # The diff without the values that trainguard does not know, since those may be secret.
+    masked_diff: str = ""
 
 
 def script_of(
@@ -73,25 +75,31 @@ def script_of(
 
 
 def patch_for(
-    launch: Launch, edits: Sequence[Edit], script: Script | None, secrets: Secrets
+    launch: Launch, edits: Sequence[Edit], script: Script | None, secrets: Secrets, model: str = ""
 ) -> Patch:
+    """`model` is the name that the output shows anyway, so it is not masked."""
     texts, made = edited_files(launch, edits, script)
     paths = {file: os.path.realpath(file) for file in texts}
     folder = os.getcwd()
     if any(os.path.commonpath([folder, path]) != folder for path in paths.values()):
         folder = os.path.commonpath([os.path.dirname(path) for path in paths.values()])
-    diff, has_context, shown = "", True, []
+    diff, masked_diff, has_context, shown = "", "", True, []
+    known, values = KnownSettings([launch]), " ".join([model, *(edit.text for edit in edits)])
+    known.names.update(plain_name(edit.name) for edit in edits)
     for file, text in texts.items():
         name, old = f"./{os.path.relpath(paths[file], folder)}", load(file).text
         secrets.learn_from(old)
         for context in (1, 0):
             lines = list(_diff_lines(name, old, text, context))
-            if all(_may_be_printed(line, secrets) for line in lines):
-                diff += "".join(lines)
+            masked = lines[:2] + [_masked(line, known, values) for line in lines[2:]]
+            hides_context = any(line[0] == " " for line in set(lines) - set(masked))
+            if not hides_context and all(_may_be_printed(line, secrets) for line in lines):
+                diff, masked_diff = diff + "".join(lines), masked_diff + "".join(masked)
                 has_context &= context > 0
                 shown += made[file]
                 break
-    return Patch(diff, folder, [edit for edit in edits if edit not in shown], has_context)
+    by_hand = [edit for edit in edits if edit not in shown]
+    return Patch(diff, folder, by_hand, has_context, masked_diff)
 
 
 def edited_files(
@@ -228,7 +236,10 @@ def _diff_lines(name: str, old: str, new: str, context: int) -> Iterator[str]:
         yield line if line.endswith("\n") else f"{line}\n\\ No newline at end of file\n"
 
 
+def _masked(line: str, known: KnownSettings, new_values: str) -> str:
+    text, end, rest = line[1:].partition("\n")
+    return line if line[0] == "@" else line[0] + masked_line(text, known, new_values) + end + rest
+
+
 def _may_be_printed(line: str, secrets: Secrets) -> bool:
-    if line.startswith(" ") and re.search(_RANDOM_WORD, line):
-        return False
     return secrets.hide_in_source(line[1:]) == line[1:] and not re.search(_UNPRINTABLE, line)
