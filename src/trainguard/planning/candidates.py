@@ -92,7 +92,7 @@ class Space:
         hook = launch[PLUGINS].hook.trainguard_layouts
         self.parts: Sequence[SearchSpace] = hook(launch=asked, workload=present)
         stated = filter(None, (part.global_batch for part in self.parts))
-        self.global_batch = next(stated, present.global_batch)
+        self.global_batch: int = next(stated, present.global_batch)
         self._obstacle = next(filter(None, (part.keeps_sharding for part in self.parts)), None)
         self._may_change_batch = (
             any(part.batch_edits for part in self.parts)
