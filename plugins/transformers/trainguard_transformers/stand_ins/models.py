@@ -21,6 +21,8 @@ from trainguard.rehearsal.stand_ins import (
 _GENERATED_TOKENS = 4
 # A model up to this size gets random weights, so that its values can be computed.
 _SMALL_MODEL_BYTES = 64 << 20
+# safetensors maps a whole file, and Linux refuses one mapping that is larger than its memory.
+_SHARD_BYTES = 2 << 30
 _TYPE_NAMES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
@@ -40,10 +42,11 @@ def invent_missing_weights(module: Any) -> None:
                 frame = frame.f_back
             if not frame:
                 raise
-            return [_write_weights(frame.f_locals["cls"], frame.f_locals["config"])], None
+            return _write_weights(frame.f_locals["cls"], frame.f_locals["config"])
 
 
-def _write_weights(model_class: Any, config: Any) -> str:
+def _write_weights(model_class: Any, config: Any) -> tuple[list[str], dict[str, Any] | None]:
+    """Return the files and, if there are several, their index."""
     with torch.device("meta"):
         model = model_class(copy.deepcopy(config))
     stated = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
@@ -51,14 +54,18 @@ def _write_weights(model_class: Any, config: Any) -> str:
     shapes = {
         name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()
     }
-    handle, path = tempfile.mkstemp(".safetensors", dir=scratch_folder())
-    os.close(handle)
-    layout = {
-        name: (_TYPE_NAMES[dtype], shape, shape.numel() * dtype.itemsize)
-        for name, shape in shapes.items()
-    }
-    write_empty_safetensors(path, layout, {"format": "pt"})
-    size = sum(nbytes for _, _, nbytes in layout.values())
+    folder, size = tempfile.mkdtemp(dir=scratch_folder()), 0
+    shards: dict[str, dict[str, Any]] = {}
+    for name, shape in shapes.items():
+        path = os.path.join(folder, f"model-{size // _SHARD_BYTES:05}.safetensors")
+        nbytes = shape.numel() * dtype.itemsize
+        shards.setdefault(path, {})[name] = (_TYPE_NAMES[dtype], shape, nbytes)
+        size += nbytes
+    for path, layout in shards.items():
+        write_empty_safetensors(path, layout, {"format": "pt"})
+    if len(shards) > 1:
+        files = {name: os.path.basename(path) for path in shards for name in shards[path]}
+        return list(shards), {"all_checkpoint_keys": list(files), "weight_map": files}
     if size <= _SMALL_MODEL_BYTES and not is_full_size():
         generator = torch.Generator().manual_seed(0)
         with open(path, "r+b") as file:
@@ -67,7 +74,7 @@ def _write_weights(model_class: Any, config: Any) -> str:
                 weight = torch.randn(shape.numel(), generator=generator, device="cpu") * 0.02
                 weight += "norm" in name.lower() and name.endswith("weight")
                 file.write(weight.to(dtype).view(torch.uint8).numpy().tobytes())
-    return path
+    return [path], None
 
 
 def shorten_generation(module: Any) -> None:
