@@ -90,7 +90,9 @@ class _Zero:
         # The program may bring a leaner optimizer, or split the model in ways of its own.
         self._is_certain = self._optimizer.modelled and not usage.may_split
         self._is_certain &= usage.consumer == "trainer"
-        self._doubts = ("the program may split the model by itself",) * bool(usage.parallel_flags)
+        self._doubts = (
+            ("the program may split the model by itself",) if usage.parallel_flags else ()
+        )
 
     def _size(self, key: str, workload: Workload) -> int:
         """The Trainer and Accelerate fill in "auto" bucket sizes from the model's width."""

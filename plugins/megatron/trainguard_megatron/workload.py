@@ -53,9 +53,11 @@ def describe(launch: Launch) -> Workload:
     unfused = _attention_is_unfused(args)
     assumptions.append("fused kernels, with " + ("unfused" if unfused else "flash") + " attention")
     assumptions.append("fused Adam" if adam else f"Adam's state in place of {args.optimizer}")
-    assumptions += ["balanced routing"] * bool(model.experts)
+    if model.experts:
+        assumptions.append("balanced routing")
     doubts = [f"{flag} is not modelled" for flag in flags if re.match(_NOT_MODELLED, flag)]
-    doubts += ["the job does not train"] * (not trains)
+    if not trains:
+        doubts.append("the job does not train")
     if misfit := _grid_fault(args, model, parallel, micro):
         doubts.append(f"Megatron refuses this layout, because {misfit}")
     recomputed = _recomputed_modules(args)

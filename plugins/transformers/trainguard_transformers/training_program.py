@@ -107,8 +107,9 @@ class TrainingProgram:
         program = self._launch.program
         if program is None or RECIPE in self._launch or self.text("tuning") == "full":
             return False
-        patterns = [_TRAINS_A_PART] * (not self.lora())
-        patterns += [_RECOMPUTES] * (not self.switch("gradient_checkpointing"))
+        patterns = [] if self.lora() else [_TRAINS_A_PART]
+        if not self.switch("gradient_checkpointing"):
+            patterns.append(_RECOMPUTES)
         # Flags that are switched off and paths say nothing.
         arguments = " ".join(word.text for word in program.words[1:])
         ignored = r"(?i)--\S+[ =](false|no|0)(?!\S)|--(output_dir|run_name)[ =]\S+|\S*/\S*"

@@ -102,9 +102,12 @@ def _lines(record: dict[str, Any]) -> list[str]:
         return f"  {name:14}{show_bytes(size):>10}  {marks}".rstrip()
 
     traits = [record["layout"], f"{record['micro_batch']} x {record['seq_len']} tokens"]
-    traits += ["recomputation"] * record["recompute"]
-    traits += [f"LoRA of rank {record['lora_rank']}"] * bool(record["lora_rank"])
-    traits += [f"{record['quantization_bits']}-bit weights"] * bool(record["quantization_bits"])
+    optional = {
+        "recompute": "recomputation",
+        "lora_rank": "LoRA of rank {}",
+        "quantization_bits": "{}-bit weights",
+    }
+    traits += [text.format(record[key]) for key, text in optional.items() if record[key]]
     stage = record["pipeline_stage"]
     where = "a GPU" if stage is None else f"the fullest GPU, of pipeline stage {stage},"
     resident = (f"{name} {show_bytes(size)}" for name, size in record["resident_bytes"].items())

@@ -92,8 +92,8 @@ def model_of(config: dict[str, Any]) -> Model:
     hidden, heads = keys.size("hidden_size"), keys.size("num_attention_heads")
     layers = keys.size("num_hidden_layers", most=MOST_LAYERS)
     biases = traits.get("biases", ())
-    biases += ("qkv", "out") * bool(keys.get("attention_bias"))
-    biases += ("qkv",) * bool(keys.get("qkv_bias")) + ("mlp",) * bool(keys.get("mlp_bias"))
+    by_key = {"attention_bias": ("qkv", "out"), "qkv_bias": ("qkv",), "mlp_bias": ("mlp",)}
+    biases += tuple(part for key, parts in by_key.items() if keys.get(key) for part in parts)
     model = Model(
         kind,
         layers,
