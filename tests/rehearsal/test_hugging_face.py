@@ -60,6 +60,8 @@ def test_trainer_takes_the_steps_asked_for_then_evaluates_and_saves():
     result = on_64_gpus(TRAINER, "two-layers", *ARGUMENTS, *fsdp(2), steps=2)
     require_pass(result)
     assert (result.steps, result.phases, result.live_ranks) == (2, ALL_PHASES, (0, 63))
+    # The unsharded weights, another 5.5 GiB, must not outlive the sharding.
+    assert result.tensor_bytes < 9 << 30
 
 
 @pytest.mark.slow

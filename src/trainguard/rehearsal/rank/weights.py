@@ -22,7 +22,8 @@ class Watched:
     def __init__(self, parameter: torch.Tensor, name: str, position: int) -> None:
         self.parameter = weakref.ref(parameter)
         # A small program may average its weights last of all, just before it drops the model.
-        self._kept = None if values.is_full_size() else parameter
+        # It is kept only once it has been trained, since sharding replaces the first parameters.
+        self.kept: torch.Tensor | None = None
         self.history = ParameterHistory(name, tuple(parameter.shape))
         self.bit = 2 << position
         # The outermost module that it was first seen in, and the module that owns it.
@@ -134,6 +135,7 @@ def after_step() -> None:
     with unobserved():
         for known, parameter in alive():
             known.check_written(parameter)
+            known.kept = None if values.is_full_size() else parameter
             history = known.history
             history.after_step[rank.steps] = fingerprint(parameter)
             history.before_next_step[rank.steps] = history.after_step[rank.steps]
