@@ -66,6 +66,20 @@ def test_gradients_that_have_only_been_zero_give_a_warning():
     assert [fault.kind for fault in result.faults] == ["never-updated"]
 
 
+def test_a_save_under_a_negated_remainder_is_reached():
+    program = """
+        model = DDP(net())
+        optimizer = adam(model)
+        for index in range(1, 10_000):
+            step(model, optimizer)
+            if not index % 5000 and rank == 0:
+                torch.save(model.state_dict(), "last.pt")
+    """
+    result = rehearse_case(program, "small-cpu")
+    require_pass(result)
+    assert "save" in result.phases
+
+
 def test_a_program_is_rehearsed_whatever_its_name_is(tmp_path):
     seen = []
     check_script("python main.py 50", {"main.py": ""}, folder=tmp_path, on_launch=seen.append)

@@ -104,10 +104,21 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         """Rewrite `step % period == 0`, so that rare work can be brought forward."""
         self.generic_visit(node)
-        left, right = node.left, node.comparators[0]
-        compares_with_zero = isinstance(right, ast.Constant) and right.value == 0
-        if compares_with_zero and isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mod):
-            node.left = _call("remainder", left, left.left, left.right, self._site(node.lineno))
+        right = node.comparators[0]
+        if isinstance(right, ast.Constant) and right.value == 0:
+            node.left = self._periodic(node.left)
+        return node
+
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
+        """Do the same for `not step % period`."""
+        self.generic_visit(node)
+        if isinstance(node.op, ast.Not):
+            node.operand = self._periodic(node.operand)
+        return node
+
+    def _periodic(self, node: ast.expr) -> ast.expr:
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):
+            return _call("remainder", node, node.left, node.right, self._site(node.lineno))
         return node
 
 
