@@ -6,15 +6,17 @@ from tools.newest import changed_settings, moved_patch_points
 
 def test_a_renamed_parameter_and_a_missing_function_are_reported(tmp_path):
     sources = {
-        "old": "def init_process_group(backend, store): ...\ndef destroy_process_group(group): ...",
+        "old": "def init_process_group(backend, store): ...",
         "new": "def init_process_group(backend, *, kv): ...",
+        "emptied": "",
     }
     for name, text in sources.items():
         (tmp_path / name / "torch/distributed").mkdir(parents=True)
         (tmp_path / name / "torch/distributed/distributed_c10d.py").write_text(text)
-    renamed, gone = moved_patch_points("torch", "3.0", tmp_path / "old", tmp_path / "new")
+    [gone] = moved_patch_points("torch", "3.0", tmp_path / "old", tmp_path / "emptied")
+    [renamed] = moved_patch_points("torch", "3.0", tmp_path / "old", tmp_path / "new")
     assert renamed.endswith("init_process_group change: -store +kv")
-    assert gone.endswith("destroy_process_group is gone")
+    assert gone.endswith("init_process_group is gone")
     assert not list(moved_patch_points("torch", "3.0", tmp_path / "old", tmp_path / "old"))
 
 

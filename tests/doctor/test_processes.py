@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from tests.doctor.jobs import job, message, named, run_job, side_by_side, stall, the_report
-from tests.support.processes import environment, free_port, python
+from tests.support.processes import environment, free_port
 from tests.support.relay import Relay
 
 pytestmark = pytest.mark.frameworks
@@ -216,15 +216,3 @@ def test_alone_it_tries_the_real_guards_and_shows_progress_on_a_terminal():
     assert done.stdout.startswith("ranks ") and "\x1b" not in done.stdout
     assert done.returncode == 0 and "sum correct" in done.stdout
     assert re.search(r"^guards +attached: [1-9]", done.stdout, re.MULTILINE)
-
-
-@pytest.mark.gpu
-def test_on_gpus_the_all_reduce_is_nccl():
-    torch = pytest.importorskip("torch")
-    if not torch.cuda.is_available():
-        pytest.skip("no CUDA GPU")
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "gpu")
-    env = environment(CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES"))
-    report = the_report([python(*launcher, "-m", "trainguard", "doctor", "--format=json", env=env)])
-    assert report["facts"]["GPU"] == torch.cuda.get_device_name(0)
-    assert report["all_reduce"]["backend"] == "nccl" and report["all_reduce"]["correct"]

@@ -132,7 +132,8 @@ def test_more_model_parallel_ranks_than_gpus_fail_in_a_newer_checkout(checkout):
 def test_every_setting_that_the_plugin_names_exists():
     known = set(flags_of(MEGATRON_CORE.unknown(FORK)).names)
     known |= {"launch", "script", "release", "trains", "since", "value_if_set", "if_enabled"}
-    known |= {"variable_seq_lengths", "use_custom_fsdp"}  # only a config or a fork has these
+    # Only a config, a fork or the validated arguments have these.
+    known |= {"variable_seq_lengths", "use_custom_fsdp", "virtual_pipeline_model_parallel_size"}
     pattern = r"""\bargs\.(?:(?:value_if_set|if_enabled)\("(\w+)"|(\w+))"""
     sources = (path.read_text() for path in Path(hooks.__file__).parent.rglob("*.py"))
     named = {"".join(each) for source in sources for each in re.findall(pattern, source)}
