@@ -46,10 +46,10 @@ class Report:
     def is_knowable(self):
         return self.kind not in NOT_KNOWABLE
 
-    def write(self, folder, fixed, store):
+    def write(self, folder, fixed, store, skip=()):
         """Write the launch into `folder`. Inputs are made once, and kept in `store`."""
         shutil.copytree(HERE / "launches" / self.name, folder, dirs_exist_ok=True)
-        for name in self.inputs:
+        for name in set(self.inputs) - set(skip):
             if not (store / name).exists():
                 (store / name).mkdir(parents=True)
                 getattr(inputs, name)(store / name)
