@@ -76,6 +76,10 @@ FIRING = {
         f"{STATIC} --node_rank 2 t.py",
         "torchrun --node_rank 1 --master_port 29500 t.py",
     ],
+    "error rendezvous-port-zero": [
+        "torchrun --nproc_per_node 2 --master_port 0 t.py",
+        "torchrun --nproc_per_node 2 --rdzv_endpoint localhost:0 t.py",
+    ],
     "error nodes-never-meet": [
         "torchrun --standalone --nnodes 2 t.py",
         f"{STATIC}:29500 --node_rank 1 t.py",
@@ -169,6 +173,8 @@ SILENT = [
     f"{STATIC} --node_rank 1 t.py",
     f"{STATIC} --node_rank ${{RANK:-0}} t.py",
     "torchrun --standalone --nnodes 1 --master_port 0 t.py",
+    "torchrun --nproc_per_node 2 --rdzv_backend c10d --rdzv_endpoint localhost:0 t.py",
+    "accelerate launch --multi_gpu --num_processes 2 --main_process_port 0 t.py",
     "NCCL_SOCKET_IFNAME=lo NCCL_IB_DISABLE=1 torchrun --nproc_per_node 2 t.py",
     "CUDA_LAUNCH_BLOCKING=1 torchrun t.py",
     "torchrun --nproc_per_node 2 t.py --nproc_per_node 2 --master_port 1",
@@ -252,6 +258,13 @@ CASES = [
         "=0",
         "=0 HIP_VISIBLE_DEVICES=0,1",
         gpu="MI300X",
+    ),
+    case(
+        "rendezvous-port-zero",
+        "error",
+        TWO.replace(" t.py", " --master_port 0 t.py"),
+        " 0",
+        " 1234",
     ),
     case("nodes-never-start", "error", batch(f"{C10D} t.py"), "torchrun", "srun torchrun"),
     case(

@@ -36,7 +36,15 @@ def case(rule, flags, near_miss, severity="error", given="", **options):
     return RuleCase(f"megatron-{rule}", severity, fault, near, " ".join(names))
 
 
+TRACKED = {"files": {"saved/latest_checkpointed_iteration.txt": "500"}}
+HF_MODEL = {"files": {"llama/model.safetensors": ""}}
 CASES = [
+    case("load-folder", "--load saved/iter_0000500", "--load saved", **TRACKED),
+    case(
+        "load-folder", "--load saved/release --exit-on-missing-checkpoint", {"files": {}}, **TRACKED
+    ),
+    case("load-folder", "--load llama", MINE, **HF_MODEL),
+    case("load-folder", "--load llama", "--pretrained-checkpoint converted", **HF_MODEL),
     case("unknown-flag", "--local_rank=0", MINE),
     case("unknown-flag", "--sequence-paralel", {"release": None}),
     case("unknown-flag", "--use-distributed-optim", MINE),

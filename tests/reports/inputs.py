@@ -11,6 +11,8 @@ from pathlib import Path
 from tests.support.checking import write_files
 
 HERE = Path(__file__).parent
+# These take seconds to write, and `check` does not open them.
+ONLY_FOR_REHEARSALS = ("megatron_checkpoint", "zero_checkpoint")
 
 
 def _decoder(architecture, hidden, intermediate, layers, heads, **others):
@@ -74,6 +76,10 @@ def conversations(folder):
     write_files(folder, files)
 
 
+def megatron_tracker(folder):
+    write_files(folder, {"megatron-checkpoint/latest_checkpointed_iteration.txt": "1"})
+
+
 def megatron_checkpoint(folder):
     import torch
 
@@ -85,7 +91,6 @@ def megatron_checkpoint(folder):
         tensor_model_parallel_size=1,
         pipeline_model_parallel_size=1,
     )
-    write_files(folder, {"megatron-checkpoint/latest_checkpointed_iteration.txt": "1"})
     shard = folder / "megatron-checkpoint/iter_0000001/mp_rank_00"
     shard.mkdir(parents=True)
     state = {"args": saved, "checkpoint_version": 3.0, "iteration": 1, "model": {}}

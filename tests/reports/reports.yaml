@@ -15,6 +15,8 @@
   fix:
   - {file: train.py, old: shown = loss.detach(), new: 'shown = loss.detach(); dist.all_reduce(shown,
       dist.ReduceOp.AVG)'}
+  first_try: missed
+  missed: Many correct programs print the loss of one rank on purpose.
 
 - name: loss-divided-by-all-samples
   source: https://github.com/ORNL/HydraGNN/pull/116
@@ -25,6 +27,8 @@
   names: loss.*divid
   fix:
   - {file: train.py, old: len(loader.dataset), new: len(loader.sampler)}
+  first_try: missed
+  missed: What a printed number is meant to be cannot be known.
 
 - name: checkpoint-folder-renamed-by-every-rank
   source: https://github.com/huggingface/transformers/issues/27987
@@ -56,6 +60,8 @@
   invented: The value of NODE_RANK.
   fix:
   - {file: job.sh, old: export NODE_RANK=1, new: unset NODE_RANK}
+  first_try: missed
+  missed: Lightning's own launcher is not read, and NODE_RANK is right in a job on several nodes.
 
 - name: io-virtualization-blocks-peers
   source: https://github.com/huggingface/accelerate/issues/314
@@ -75,6 +81,9 @@
   invented: The size of the data and the time for each row.
   fix:
   - {file: train.py, old: minutes=10, new: hours=3}
+  first_try: missed
+  missed: A CPU does not show how long the GPU takes. The rehearsal ends as incomplete on the slow
+    line.
 
 - name: ddp-adds-to-a-full-gpu
   source: https://github.com/huggingface/accelerate/issues/1786
@@ -86,6 +95,8 @@
   invented: The model, sized to fill one GPU.
   fix:
   - {file: job.sh, old: --multi_gpu --num_processes 2, new: --num_processes 1}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: every-process-loads-into-host-memory
   source: https://github.com/hiyouga/LlamaFactory/issues/2173
@@ -98,6 +109,7 @@
   invented: The memory limit, and a short program in place of LLaMA-Factory's.
   fix:
   - {file: job.sh, old: --mem=80G, new: --mem=160G}
+  first_try: missed
 
 - name: iterable-dataset-ends-unevenly
   source: https://github.com/huggingface/accelerate/issues/221
@@ -111,6 +123,9 @@
   fix:
   - {file: train.py, old: 'torch.cat(files[accelerator.process_index :: accelerator.num_processes])',
     new: 'torch.cat(files)[accelerator.process_index :: accelerator.num_processes]'}
+  first_try: missed
+  missed: A stream has no length, and reading a real one to its end can take hours. It is listed as
+    not checked.
 
 - name: pipeline-sends-in-the-wrong-group
   source: https://github.com/NVIDIA/Megatron-LM/issues/873
@@ -130,6 +145,8 @@
     old: "main_process_port: 0\n"
     new: ''
   cannot_run: It needs an older Accelerate. The installed one picks a free port.
+  first_try: missed
+  caught_by: check
 
 - name: model-called-twice-in-one-step
   source: https://github.com/deepspeedai/DeepSpeed/issues/4829
@@ -144,6 +161,7 @@
   - file: train.py
     old: "        hidden = self.gptj.transformer(inputs_embeds=hidden, use_cache=False).last_hidden_state\n"
     new: ''
+  first_try: missed
 
 - name: zero3-moves-the-whole-model-first
   source: https://github.com/deepspeedai/DeepSpeed/issues/4629
@@ -156,6 +174,8 @@
   invented: The model, which has 58 billion parameters.
   fix:
   - {file: train.py, old: ', enabled=False', new: ''}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: zero-checkpoint-of-another-world-size
   source: https://github.com/deepspeedai/DeepSpeed/issues/2898
@@ -168,6 +188,8 @@
   invented: The ranks are 2 and 3, where the report has 4 and 6.
   fix:
   - {file: job.sh, old: --num_gpus 3, new: --num_gpus 2}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: checkpoint-shards-stay-on-their-nodes
   source: https://github.com/stanford-crfm/mistral/issues/48
@@ -180,6 +202,8 @@
   invented: One GPU for each node. The folder is the one that the first node sees.
   fix:
   - {file: train.py, old: zero-checkpoint-of-node-0, new: zero-checkpoint}
+  first_try: missed
+  missed: The rehearsal fails at the load, but DeepSpeed's error does not say that a shard is missing.
 
 - name: trainer-passes-no-checkpoint-tag
   source: https://github.com/huggingface/transformers/issues/22170
@@ -208,6 +232,8 @@
   names: peft_config
   fix:
   - {file: train.py, old: final = model, new: final = accelerator.unwrap_model(model)}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: adapter-saved-empty
   source: https://github.com/tloen/alpaca-lora/issues/483
@@ -222,6 +248,8 @@
     old: "model.state_dict = lambda *_, **__: get_peft_model_state_dict(model, whole())\n"
     new: ''
   cannot_run: It needs PEFT as of 2023. PEFT 0.22.0 saves the adapter correctly.
+  first_try: missed
+  missed: The fault is in the program, and the installed PEFT no longer has it.
 
 - name: two-gpus-without-zero3
   source: https://github.com/hiyouga/LlamaFactory/issues/3025
@@ -237,6 +265,8 @@
   fix:
   - {file: ds.json, old: '"stage": 2', new: '"stage": 3, "stage3_gather_16bit_weights_on_model_save":
       true'}
+  first_try: check
+  caught_by: check
 
 - name: long-conversations-on-a10
   source: https://github.com/hiyouga/LlamaFactory/issues/5184
@@ -253,6 +283,8 @@
   - file: sft.yaml
     old: 'cutoff_len: 8192'
     new: "cutoff_len: 2048\ndeepspeed: zero3.json"
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: overlap-comm-gives-zero-loss
   source: https://github.com/haotian-liu/LLaVA/issues/1661
@@ -266,6 +298,7 @@
   kind: environment
   cause: The installed NCCL does not match the installed CUDA.
   not_reproducible: The report names no versions, and the fault needs GPUs.
+  first_try: missed
 
 - name: megatron-load-folder-has-no-checkpoint
   source: https://github.com/NVIDIA/Megatron-LM/issues/1317
@@ -274,12 +307,14 @@
   cause: --load names a folder without a checkpoint, so --exit-on-missing-checkpoint ends the job
     at once.
   args: [--gpu, NVIDIA A100-SXM4-80GB, --gpus-per-node, '2', --assume, megatron-core==0.17.1]
-  inputs: [megatron_checkpoint]
+  inputs: [megatron_tracker, megatron_checkpoint]
   packages: [megatron-lm-old]
   names: checkpoint
   invented: The model, and which wrong folder it is.
   fix:
   - {file: job.sh, old: megatron-checkpoint/iter_0000001, new: megatron-checkpoint}
+  first_try: missed
+  caught_by: check
 
 - name: megatron-checkpoint-has-other-arguments
   source: https://github.com/NVIDIA/Megatron-LM/issues/933
@@ -287,12 +322,14 @@
   kind: launch or config
   cause: The checkpoint was saved with add_position_embedding off, and the launch leaves it on.
   args: [--gpu, NVIDIA A100-SXM4-80GB, --gpus-per-node, '2', --assume, megatron-core==0.17.1]
-  inputs: [megatron_checkpoint]
+  inputs: [megatron_tracker, megatron_checkpoint]
   packages: [megatron-lm-old]
   names: position.embedding
   invented: A small model, and a checkpoint that holds arguments but no weights.
   fix:
   - {file: job.sh, old: '--load ', new: '--no-position-embedding --load '}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: transformer-engine-breaks-fsdp-memory
   source: https://github.com/NVIDIA-NeMo/Megatron-Bridge/issues/1856
@@ -322,6 +359,8 @@
   invented: The size of the data.
   fix:
   - {file: train.py, old: enable=False, new: ''}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: validation-on-one-rank-through-ddp
   source: https://github.com/jpata/particleflow/pull/233
@@ -333,6 +372,8 @@
   names: rehearse-hang
   fix:
   - {file: train.py, old: print(model(, new: print(model.module(}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: efa-rdma-with-forked-workers
   source: https://github.com/aws/sagemaker-training-toolkit/pull/106
@@ -345,6 +386,8 @@
   fix:
   - {file: job.sh, old: ' FI_EFA_USE_DEVICE_RDMA=1', new: ''}
   - {file: job.sh, old: ' -x FI_EFA_USE_DEVICE_RDMA', new: ''}
+  first_try: missed
+  missed: The variable is right on most EFA clusters, and the library's version cannot be seen.
 
 - name: torchvision-dropped-a-function
   source: https://github.com/Intellindust-AI-Lab/DEIM/issues/6
@@ -353,6 +396,7 @@
   cause: An augmentation that starts in the fourth epoch calls a function that the installed torchvision
     no longer has.
   not_reproducible: It needs torchvision, which the tests do not install.
+  first_try: missed
 
 - name: gpu-needs-a-reboot
   source: https://github.com/johannakarras/DreamPose/issues/40
@@ -372,6 +416,8 @@
   invented: The model and the GPUs.
   fix:
   - {file: job.sh, old: enforce_eager=false, new: enforce_eager=true}
+  first_try: missed
+  missed: The settings of verl and the memory of vLLM are not modelled.
 
 - name: learning-rate-too-small-for-the-batch
   source: https://github.com/huggingface/accelerate/issues/485
@@ -383,6 +429,8 @@
   invented: The model and the first learning rate.
   fix:
   - {file: job.sh, old: 1e-5, new: 1e-3}
+  first_try: missed
+  missed: Only training shows whether a learning rate is right.
 
 - name: learning-rate-too-large-for-summed-loss
   source: https://github.com/harryhan618/SCNN_Pytorch/issues/47
@@ -394,6 +442,8 @@
   invented: The model, and that the GPUs' losses are summed.
   fix:
   - {file: job.sh, old: '0.16', new: '0.04'}
+  first_try: missed
+  missed: Only training shows whether a learning rate is right, and DataParallel is not rehearsed.
 
 - name: checkpoint-saved-by-the-master-alone
   source: https://github.com/Bria-AI/Zero-to-Wan/pull/1
@@ -405,6 +455,8 @@
   invented: FSDP as the reason why the save needs every rank, and the interval.
   fix:
   - {file: train.py, old: if master_process and step, new: if step}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: save-state-races-for-its-folder
   source: https://github.com/huggingface/accelerate/pull/1760
@@ -428,6 +480,8 @@
   names: cuda:0.*cuda:1|cuda:1.*cuda:0|same device|different GPUs
   fix:
   - {file: train.py, old: '("checkpoint.pt")["best"]', new: '("checkpoint.pt")["best"].to(local_rank)'}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: cpu-adam-lacks-curand
   source: https://github.com/LAION-AI/Open-Assistant/issues/2029
@@ -436,6 +490,7 @@
   cause: DeepSpeed cannot build cpu_adam, because the image lacks CUDA's development libraries, such
     as cuRAND.
   not_reproducible: It needs a GPU and an incomplete CUDA toolkit.
+  first_try: missed
 
 - name: trainer-subclass-reads-through-ddp
   source: https://github.com/stanford-crfm/mistral/pull/79
@@ -448,6 +503,8 @@
   invented: The model and the logging interval.
   fix:
   - {file: train.py, old: print(model.model, new: print(model.module.model}
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: old-transformers-resumes-lora-strictly
   source: https://github.com/haotian-liu/LLaVA/issues/1200
@@ -464,6 +521,8 @@
   names: batch_size
   fix:
   - {file: job.sh, old: '--gpus=0,1,3', new: '--gpus=0,1,3 --batch_size 12'}
+  first_try: missed
+  caught_by: rehearse
 
 - name: program-requires-eight-ranks
   source: https://github.com/KellerJordan/modded-nanogpt/issues/115
@@ -476,6 +535,8 @@
   - file: train.py
     old: "assert world_size == 8\n"
     new: ''
+  first_try: missed
+  caught_by: rehearse
 
 - name: fsdp-finds-no-layers-to-wrap
   source: https://github.com/ByteDance-Seed/VeOmni/issues/159
@@ -488,3 +549,4 @@
   invented: The model and the GPUs.
   fix:
   - {file: train.py, old: _no_split_modules = (), new: '_no_split_modules = ("Block",)'}
+  first_try: missed

@@ -28,6 +28,8 @@ class Rendezvous(NamedTuple):
     standalone: Setting[bool]
     # Whether the launcher fails if its port is taken, even alone on one node.
     needs_port: bool = False
+    # Whether the launcher replaces port 0 with a free port before it starts the ranks.
+    picks_port: bool = False
 
 
 class Topology(NamedTuple):

@@ -83,4 +83,5 @@ def _rendezvous(launch: Launch, merged: Settings) -> Rendezvous:
         port = Setting(port.name, DEFAULT_PORT, port.origin, given=False)
     standalone = Setting("standalone", False, given=False)
     old = derive("", lambda: launch.versions.match("accelerate", "<1.8")).raw is True
-    return Rendezvous(backend, address, port, rank, standalone, needs_port=old and port.raw != 0)
+    picks_port = derive("", lambda: launch.versions.match("accelerate", ">=1.7")).raw is not False
+    return Rendezvous(backend, address, port, rank, standalone, old and port.raw != 0, picks_port)

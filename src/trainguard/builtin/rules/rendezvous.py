@@ -111,6 +111,27 @@ def node_rank_out_of_range(launch: Launch) -> Iterable[Finding]:
         )
 
 
+@rule("rendezvous-port-zero", "error")
+def rendezvous_port_zero(launch: Launch) -> Iterable[Finding]:
+    """A static rendezvous on one node is given port 0.
+
+    The store then listens on a free port, but the ranks are told to connect to port 0. They wait
+    until they time out. Port 0 works with `--rdzv_backend c10d`, and with Accelerate 1.7 or newer.
+    """
+    rendezvous, topology = launch.topology.rendezvous, launch.topology
+    if not (launch.launcher and rendezvous) or rendezvous.port.raw != 0 or rendezvous.picks_port:
+        return
+    if rendezvous.backend.raw == "static" and topology.nodes.raw == 1:
+        port = rendezvous.port
+        if topology.world_size.value > 1:
+            yield error(
+                f"Port 0 in {port.name} is passed to the ranks as it is, and not replaced by a "
+                "free port. They cannot connect to it, so the job hangs.",
+                f"Give {port.name} a fixed port, such as 29500.",
+                port,
+            )
+
+
 @rule(
     "nodes-never-meet",
     "error",

@@ -19,7 +19,7 @@ class Model(nn.Sequential):
     _no_split_modules = ()
 
 
-model = Model(*(Block(16384, 16384) for _ in range(20)))
+model = Model(*(Block(16384, 16384) for _ in range(24)))
 for module in model:
     if type(module).__name__ in model._no_split_modules:
         fully_shard(module)

@@ -6,7 +6,9 @@ from transformers import AutoModelForCausalLM
 class Model(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.gptj = AutoModelForCausalLM.from_pretrained("models/gpt-j-6b", dtype=torch.bfloat16)
+        self.gptj = AutoModelForCausalLM.from_pretrained(
+            "models/gpt-j-6b", dtype=torch.bfloat16, attn_implementation="eager"
+        )
 
     def forward(self, tokens):
         hidden = self.gptj.transformer.wte(tokens)
