@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import errno
+import inspect
 import itertools
 import linecache
 import os
@@ -64,6 +65,8 @@ def describe(error: BaseException) -> Failure:
     place = _user_place(error, chain)
     text = str(error).strip()
     classes = tuple(kind.__name__ for kind in type(error).__mro__)
+    if isinstance(error, AssertionError) and not text and frames:
+        text = _failed_assertion(*frames[-1])
     if isinstance(error, SystemExit):
         status = f"status {error.code}" if isinstance(error.code, int) else repr(error.code)
         text = f"The program exits with {status}."
@@ -82,6 +85,21 @@ def describe(error: BaseException) -> Failure:
     doubt = next(filter(None, map(_doubt, chain)), None)
     depends = _depends_on_values(error, frames)
     return Failure(classes, text, place, doubt, False, depends, needs_gpu=bool(memory.gpus))
+
+
+def _failed_assertion(frame: FrameType, line: int) -> str:
+    """Describe an `assert` that has no message by its text and the whole numbers that it names."""
+    statement = linecache.getline(frame.f_code.co_filename, line).strip()
+    variables = {**frame.f_globals, **frame.f_locals}
+    numbers = []
+    for name in dict.fromkeys(re.findall(r"(?<![\w.])[a-zA-Z_][\w.]*", statement)):
+        first, *attributes = name.split(".")
+        value = variables.get(first)
+        for attribute in attributes:
+            value = inspect.getattr_static(value, attribute, None)
+        if type(value) is int:
+            numbers.append(f"{name} is {value}")
+    return f"{statement} ({', '.join(numbers)})" if numbers else statement
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:

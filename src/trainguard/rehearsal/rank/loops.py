@@ -17,6 +17,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.data.dataloader import DataLoader, _BaseDataLoaderIter
 
 from trainguard.rehearsal.protocol import LoopAnswer, LoopQuestion
 from trainguard.rehearsal.rank import channel, source, values, weights
@@ -201,6 +202,8 @@ class _ShortenedIterator:
 
     def __init__(self, items: Iterable[Any], site: Site) -> None:
         self._iterator = iter(items)
+        inner = self._iterator.__reduce__()[1][0] if type(self._iterator) is enumerate else items
+        self._reads_loader = isinstance(inner, (DataLoader, _BaseDataLoaderIter))
         self._loop = Loop(site)
         self._activity = rank.activity
         self._done = 0
@@ -210,7 +213,13 @@ class _ShortenedIterator:
 
     def __next__(self) -> Any:
         if rank.activity != self._activity and rank.channel:
-            if not self._loop.goes_on(_remaining(self._iterator, self._done)):
+            remaining = _remaining(self._iterator, self._done)
+            if not self._loop.goes_on(remaining):
+                if remaining is None and self._reads_loader and rank.world_size > 1:
+                    rank.report.not_checked["hang"] = (
+                        f"the loop at {self._loop.site.place} reads a stream whose end was not "
+                        "reached. The job can hang there if some ranks get more batches than others"
+                    )
                 raise StopIteration
             self._activity = rank.activity
         self._done += 1
