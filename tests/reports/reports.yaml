@@ -110,6 +110,8 @@
   fix:
   - {file: job.sh, old: --mem=80G, new: --mem=160G}
   first_try: missed
+  missed: Weights that are not on disk are invented in the type that the program asks for, so the
+    converted copy is not counted.
 
 - name: iterable-dataset-ends-unevenly
   source: https://github.com/huggingface/accelerate/issues/221
@@ -161,7 +163,8 @@
   - file: train.py
     old: "        hidden = self.gptj.transformer(inputs_embeds=hidden, use_cache=False).last_hidden_state\n"
     new: ''
-  first_try: missed
+  first_try: rehearse
+  caught_by: rehearse
 
 - name: zero3-moves-the-whole-model-first
   source: https://github.com/deepspeedai/DeepSpeed/issues/4629
@@ -549,4 +552,5 @@
   invented: The model and the GPUs.
   fix:
   - {file: train.py, old: _no_split_modules = (), new: '_no_split_modules = ("Block",)'}
-  first_try: missed
+  first_try: rehearse
+  caught_by: rehearse
