@@ -80,6 +80,20 @@ def test_a_save_under_a_negated_remainder_is_reached():
     assert "save" in result.phases
 
 
+@pytest.mark.parametrize(
+    ("statement", "found"), [("mask[rows, rows] = True", []), ("mask[rows]", ["exception"])]
+)
+def test_indices_on_a_gpu_may_assign_to_a_host_tensor_but_not_read_it(statement, found):
+    program = f"""
+        mask, rows = torch.zeros(4, 4, dtype=torch.bool), torch.arange(4, device=device)
+        {statement}
+        model = DDP(net())
+        step(model, adam(model))
+    """
+    result = rehearse_case(program, "small-gpu")
+    assert (errors(result), result.incomplete) == (found, None)
+
+
 def test_a_program_is_rehearsed_whatever_its_name_is(tmp_path):
     seen = []
     check_script("python main.py 50", {"main.py": ""}, folder=tmp_path, on_launch=seen.append)

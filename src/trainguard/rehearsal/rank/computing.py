@@ -284,7 +284,7 @@ def _choose_pool(
         if torch._C._current_graph_task_id() == -1:
             if operator.needs_one_device:
                 gpu_errors.check_devices(operator.name, inputs, tags, pool)
-            elif operator.name in _INDEXING:
+            elif operator.name == "index":  # An assignment moves its indices by itself.
                 gpu_errors.check_indexing(args)
         if operator.written and tags[0].guessed:
             tags[0].move(pool)
