@@ -110,8 +110,7 @@
   fix:
   - {file: job.sh, old: --mem=80G, new: --mem=160G}
   first_try: missed
-  missed: Weights that are not on disk are invented in the type that the program asks for, so the
-    converted copy is not counted.
+  caught_by: rehearse
 
 - name: iterable-dataset-ends-unevenly
   source: https://github.com/huggingface/accelerate/issues/221

@@ -42,15 +42,25 @@ def invent_missing_weights(module: Any) -> None:
                 frame = frame.f_back
             if not frame:
                 raise
-            return _write_weights(frame.f_locals["cls"], frame.f_locals["config"])
+            local = frame.f_locals
+            dtype = _saved_dtype(local["config"], local["pretrained_model_name_or_path"])
+            return _write_weights(local["cls"], local["config"], dtype)
 
 
-def _write_weights(model_class: Any, config: Any) -> tuple[list[str], dict[str, Any] | None]:
+def _saved_dtype(config: Any, location: Any) -> Any:
+    """Return the type that config.json states. `config` holds the type that was asked for."""
+    saved = type(config).get_config_dict(location)[0]
+    stated = getattr(torch, str(saved.get("dtype") or saved.get("torch_dtype")), None)
+    asked = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
+    return next((each for each in (stated, asked) if each in _TYPE_NAMES), torch.float32)
+
+
+def _write_weights(
+    model_class: Any, config: Any, dtype: Any
+) -> tuple[list[str], dict[str, Any] | None]:
     """Return the files and, if there are several, their index."""
     with torch.device("meta"):
         model = model_class(copy.deepcopy(config))
-    stated = getattr(config, "dtype", None) or getattr(config, "torch_dtype", None)
-    dtype: Any = stated if stated in _TYPE_NAMES else torch.float32
     shapes = {
         name: getattr(each, "ds_shape", each.shape) for name, each in model.named_parameters()
     }
