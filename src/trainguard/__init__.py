@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from trainguard.runtime.activation import activate, deactivate
     from trainguard.runtime.calls import LaunchStopped
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["LaunchStopped", "activate", "check", "deactivate", "rehearse"]
 
 _HOMES = {
