@@ -239,3 +239,8 @@ def test_an_unknown_value_is_described_without_an_invented_name():
 
 def test_a_program_from_which_is_followed():
     assert launch("$(which srun) -N2 $(which torchrun) t.py").placement.nodes.value == 2
+
+
+def test_an_unknown_node_count_names_the_option_that_gives_it():
+    command = launch("#!/bin/bash\n#SBATCH --gres=gpu:8\ntorchrun --nnodes $SLURM_NNODES train.py")
+    assert command.words[2].setting("--nnodes").unknown.remedy == "--nodes"

@@ -36,7 +36,8 @@ class Unknown(NamedTuple):
         remedy = f"export {label} before checking" if label.isupper() else None
         remedy = "give the script's arguments after --" if label.isdigit() else remedy
         if phrase := description(label):
-            unknown = UnknownText(f"{phrase} is not known before the job runs")
+            option = "--nodes" if phrase == "SLURM_JOB_NUM_NODES" else None
+            unknown = UnknownText(f"{phrase} is not known before the job runs", option)
         else:
             unknown = UnknownText(f"the value of ${{{label}}} is not known", remedy)
         unknown.text = text
