@@ -453,6 +453,15 @@ PROGRAMS = {
     """,
 }
 ON_GPU_ONLY = {
+    "results that fit, after a phase that needed most of the GPU": """
+        model, kept = DDP(net()), []
+        step(model, adam(model))
+        torch.empty(60 << 30, dtype=torch.uint8, device=device)
+        with torch.no_grad():
+            for index in range(100_000):
+                model(batch())
+                kept.append(torch.empty(1 << 16, device=device))
+    """,
     "loss scaling, SyncBatchNorm and a fused optimizer": """
         layers = nn.Sequential(net(), nn.BatchNorm1d(WIDTH), nn.Softmax(-1))
         model = DDP(nn.SyncBatchNorm.convert_sync_batchnorm(layers).cuda(), device_ids=[device.index])

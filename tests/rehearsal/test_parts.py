@@ -7,6 +7,9 @@ import types
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainguard.hardware.catalogue import find_gpu
+from trainguard.rehearsal.job import GpuModel
+
 SIZE = 32
 WRITES = st.lists(
     st.tuples(st.integers(0, SIZE - 1), st.integers(1, SIZE), st.integers()), max_size=6
@@ -64,3 +67,7 @@ def test_rewritten_loops_give_the_same_result():
     assert source.HELPER in rewritten["run"].__code__.co_names
     for limit in range(10):
         assert rewritten["run"](limit) == original["run"](limit)
+
+
+def test_the_assumed_gpu_has_the_capacity_of_a_named_h100():
+    assert GpuModel().memory_bytes == find_gpu("H100").capacity_bytes

@@ -12,7 +12,8 @@ class GpuModel:
     """The GPU that the program is told it has."""
 
     name: str = "NVIDIA H100 80GB HBM3"
-    memory_bytes: int = 81559 << 20
+    # What torch can allocate, which is less than nvidia-smi shows.
+    memory_bytes: int = 81009 << 20
     capability: tuple[int, int] = (9, 0)
     # False if the launch names no GPU. Then a peak above `memory_bytes` is only a warning.
     stated: bool = False

@@ -21,18 +21,21 @@ class MemoryGrowth:
     def __init__(self) -> None:
         self._gpu: list[int] = []
         self._host: list[int] = []
+        # The peaks of the latest iteration. What an earlier phase needed has been freed since.
+        self._gpu_peak = self._host_peak = 0
 
     def measure(self) -> None:
         self._gpu.append(memory.gpu_bytes())
         self._host.append(memory.HOST.used)
+        peaks = (pool.take_iteration_peak() for pool in memory.gpus.values())
+        self._gpu_peak, self._host_peak = max(peaks, default=0), memory.HOST.take_iteration_peak()
 
     def _overflow(self, remaining: int | None, site: Site) -> tuple[str, float, int] | None:
         """Return the kind of fault, the growth per iteration and the iterations until it fails."""
         job = rank.job
         if any(pool.exhausted_at for pool in memory.gpus.values()):
             return None
-        peak = max((pool.peak for pool in memory.gpus.values()), default=0)
-        candidates = [("gpu-memory", self._gpu, job.gpu.memory_bytes - peak)]
+        candidates = [("gpu-memory", self._gpu, job.gpu.memory_bytes - self._gpu_peak)]
         if job.host_memory_bytes:
             # Only rank 0 may be collecting results, so it is given the node's memory to itself.
             sharing = job.ranks_per_node - 1 if rank.report.rank else 1
@@ -40,7 +43,7 @@ class MemoryGrowth:
                 (
                     "host-memory",
                     self._host,
-                    job.host_memory_bytes // max(sharing, 1) - memory.HOST.peak,
+                    job.host_memory_bytes // max(sharing, 1) - self._host_peak,
                 )
             )
         if remaining is None:

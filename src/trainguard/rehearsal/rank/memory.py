@@ -28,10 +28,13 @@ class Pool:
         self.peak = 0
         # The peak since the program last reset it, or on the host since the last collective.
         self.recent_peak = 0
+        self._iteration_peak = 0
         self.exhausted_at: Fault | None = None
 
     def add(self, count: int) -> None:
         self.used += count
+        if self.used > self._iteration_peak:
+            self._iteration_peak = self.used
         if self.used > self.recent_peak:
             if self.used > self.capacity:
                 self._run_out(count)
@@ -41,9 +44,15 @@ class Pool:
                 if self is HOST and rank.job.host_memory_bytes and count > 1 << 20:
                     rank.report.host_peak_place = user_place()
 
+    def take_iteration_peak(self) -> int:
+        """Return the peak since any loop last finished an iteration."""
+        peak, self._iteration_peak = self._iteration_peak, self.used
+        return peak
+
     def _run_out(self, count: int) -> None:
         if "catches_out_of_memory" in rank.report.traits and rank.job.gpu.stated:
             self.used -= count
+            self._iteration_peak = self.used
             text = f"CUDA out of memory. Tried to allocate {gibibytes(count)}."
             error = torch.cuda.OutOfMemoryError(text)
             vars(error)["_trainguard_bytes"] = self.used + count
