@@ -74,6 +74,19 @@ PROGRAMS = {
             dist.all_reduce(loss.detach())
     """,
     ),
+    "the scheduler steps on rank 0 only": (
+        "replicas-drift",
+        """
+        model = DDP(net())
+        optimizer = adam(model)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        for index in range(1000):
+            model(batch()).pow(2).mean().backward()
+            optimizer.step()  # here
+            if rank == 0:
+                scheduler.step()
+    """,
+    ),
     "every micro-batch is under no_sync": (
         "replicas-drift",
         """

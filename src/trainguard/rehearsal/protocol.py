@@ -228,6 +228,8 @@ class Report:
     # Faults that count only if every rank that trains has them.
     update_faults: list[Fault] = field(default_factory=list)
     parameters: list[ParameterHistory] = field(default_factory=list)
+    # By step: the learning rates of the first optimizer that stepped.
+    learning_rates: dict[int, list[float]] = field(default_factory=dict)
     batches: list[Batch] = field(default_factory=list)
     # The rank's position among the ranks that should read different data.
     data_position: tuple[int, ...] | None = None

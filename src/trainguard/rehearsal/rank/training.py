@@ -217,6 +217,13 @@ def _end_library_loop() -> None:
     _training.library_questions = Loop.training_questions
 
 
+def _note_learning_rates(optimizer: Any) -> None:
+    if rank.steps not in rank.report.learning_rates:
+        rates = (group.get("lr") for group in optimizer.param_groups)
+        known = [float(rate) for rate in rates if isinstance(rate, (int, float))]
+        rank.report.learning_rates[rank.steps] = known
+
+
 def _observe_optimizers() -> None:
     optimizer_class = torch.optim.Optimizer
 
@@ -239,6 +246,7 @@ def _observe_optimizers() -> None:
             record = updates.record_of(self)
             record.steps += 1
             record.look_at(self)
+            _note_learning_rates(self)
             with optimizer_step(self):
                 return original(self, *args, **kwargs)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Hashable
+from dataclasses import replace
 
 from trainguard.rehearsal.protocol import ParameterHistory, Report
 from trainguard.rehearsal.result import Fault
@@ -44,6 +45,9 @@ def find_drift(first: Report, second: Report, can_run_longer: bool) -> Fault | N
         cause = "The gradients that the optimizer uses are not the averaged ones."
         if bypassed:
             cause = "The forward pass does not go through the DDP wrapper, so nothing is averaged."
+        elif _learning_rates_differ(first, second):
+            cause = "Their learning rates differ. Step the scheduler in the same way on every rank."
+            return replace(fault(declared, cause, not on_purpose), place=first.step_place)
         return fault(declared, cause, not on_purpose)
 
     if "sharded" in traits:
@@ -66,6 +70,11 @@ def find_drift(first: Report, second: Report, can_run_longer: bool) -> Fault | N
     elif looks_parallel and any(mine.name for mine, _ in drifted):
         return fault(drifted, cause, bool(first.saves) and not beside_wrapped and not may_average)
     return None
+
+
+def _learning_rates_differ(first: Report, second: Report) -> bool:
+    theirs = second.learning_rates
+    return any(theirs.get(step, rates) != rates for step, rates in first.learning_rates.items())
 
 
 def _pairs(first: Report, second: Report) -> list[_Pair]:
