@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import json
 from typing import Any
 
 from trainguard.checking.masking import secrets_of
-from trainguard.cli.formats import printable
 from trainguard.cli.workload_options import (
     add_workload_options,
     place_of,
+    print_estimates,
     read_workloads,
     reasons_for_no_verdict,
 )
 from trainguard.cost.memory.fit import DOES_NOT_FIT, FITS, TIGHT, fit_of, host_bytes_per_node
 from trainguard.cost.units import show_bytes
 from trainguard.cost.workload import State, Workload
-from trainguard.model.files import InputError
 from trainguard.model.launch import Launch
 
 _BAR_WIDTH = 40
@@ -38,13 +36,7 @@ def run(options: argparse.Namespace) -> int:
         record["model"] = hide(record["model"])
         for key in ("assumptions", "not_checked"):
             record[key] = list(map(hide, record[key]))
-    if records and options.format == "json":
-        fullest = max(records, key=lambda record: record["tensor_bytes"])
-        print(json.dumps({**fullest, "launches": records} if records[1:] else fullest, indent=2))
-    elif records:
-        print("\n\n".join("\n".join(map(printable, _lines(record))) for record in records))
-    if failures:
-        raise InputError(printable("; ".join(failures)))
+    print_estimates(records, failures, options, _lines, worst_by="tensor_bytes")
     return 0
 
 

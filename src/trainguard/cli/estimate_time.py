@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 import argparse
-import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from trainguard.checking.masking import secrets_of
-from trainguard.cli.formats import printable
 from trainguard.cli.network_options import add_network_options, assumed_options, network_of
-from trainguard.cli.workload_options import add_workload_options, place_of, read_workloads
+from trainguard.cli.workload_options import (
+    add_workload_options,
+    place_of,
+    print_estimates,
+    read_workloads,
+)
 from trainguard.cost.collectives.network import Network
 from trainguard.cost.memory.fit import DOES_NOT_FIT, TIGHT, fit_of
 from trainguard.cost.time.limits import limits_of
 from trainguard.cost.time.step import step_time, throughput_of
 from trainguard.cost.units import show_seconds
 from trainguard.cost.workload import Workload
-from trainguard.model.files import InputError
 from trainguard.model.findings import Finding
 from trainguard.model.holes import shown
 from trainguard.model.launch import Launch
@@ -53,13 +55,7 @@ def run(options: argparse.Namespace) -> int:
             records.append(_record(launch, workload, options, hide))
         except NotKnown as stop:
             failures.append(hide(failure_of(launch, stop)))
-    if records and options.format == "json":
-        slowest = max(records, key=lambda record: record["step_seconds"])
-        print(json.dumps({**slowest, "launches": records} if records[1:] else slowest, indent=2))
-    elif records:
-        print("\n\n".join("\n".join(map(printable, _lines(record))) for record in records))
-    if failures:
-        raise InputError(printable("; ".join(failures)))
+    print_estimates(records, failures, options, _lines, worst_by="step_seconds")
     return 0
 
 

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import argparse
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from trainguard.checking.api import read_launches
 from trainguard.checking.masking import secrets_of
 from trainguard.checking.unread import unread_arguments
 from trainguard.cli.check import add_launch_options, launch_options
+from trainguard.cli.formats import printable
 from trainguard.cost.collect import describe
 from trainguard.cost.memory.fit import ASSUMED_SEQ_LEN, open_questions
 from trainguard.cost.workload import Workload
@@ -107,3 +111,23 @@ def _fill_ranks(launch: Launch, options: argparse.Namespace) -> list[str]:
         world_size=Setting("world size", nodes * ranks),
     )
     return [f"{nodes} x {ranks} ranks"]
+
+
+def print_estimates(
+    records: list[dict[str, Any]],
+    failures: list[str],
+    options: argparse.Namespace,
+    lines_of: Callable[[dict[str, Any]], Iterable[str]],
+    worst_by: str,
+) -> None:
+    """Print one estimate for each launch, and then raise InputError if any could not be made.
+
+    JSON leads with the record that has the largest value under the key `worst_by`.
+    """
+    if records and options.format == "json":
+        worst = max(records, key=lambda record: record[worst_by])
+        print(json.dumps({**worst, "launches": records} if records[1:] else worst, indent=2))
+    elif records:
+        print("\n\n".join("\n".join(map(printable, lines_of(record))) for record in records))
+    if failures:
+        raise InputError(printable("; ".join(failures)))

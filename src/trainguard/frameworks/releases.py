@@ -44,9 +44,7 @@ class Releases:
             return self.exactly(newest)
         first = max((each for each in self.versions if each <= oldest), default=self.versions[0])
         last = min((each for each in self.versions if each >= newest), default=self.versions[-1])
-        text = launch.versions.text(self.package)
-        reason = f"{self.package} {text} is a development build between two releases"
-        doubt = Unknown(reason, f"--assume {self.package}==VERSION")
+        doubt = launch.versions.between_releases(self.package)
         return self._release(tuple(each for each in self.versions if first <= each <= last), doubt)
 
     def exactly(self, version: Version) -> Release:

@@ -189,7 +189,7 @@ class Versions:
         """Return the release. Raises NotKnown as `span` does, and for a development build."""
         oldest, newest = self.span(package)
         if oldest != newest:
-            raise NotKnown(self._between_releases(package))
+            raise NotKnown(self.between_releases(package))
         return newest
 
     def match(self, package: str, specifier: str) -> bool:
@@ -201,9 +201,10 @@ class Versions:
         answer = matches(newest, specifier)
         numbered = release(self.text(package))
         if any(matches(each, specifier) != answer for each in (oldest, numbered)):
-            raise NotKnown(self._between_releases(package))
+            raise NotKnown(self.between_releases(package))
         return answer
 
-    def _between_releases(self, package: str) -> Unknown:
+    def between_releases(self, package: str) -> Unknown:
+        """Return why the release of a development build is not known."""
         reason = f"{package} {self.text(package)} is a development build between two releases"
         return Unknown(reason, f"--assume {package}==VERSION")

@@ -93,7 +93,7 @@ def _no_python(launch: Launch, options: Settings) -> Iterator[Finding]:
 
 
 def _unknown_flag(launch: Launch, word: Word) -> Finding:
-    name = word.text.partition("=")[0]
+    name = word.flag_name
     fix = "Remove it. If it is meant for the training script, move it after the script."
     if name.replace("_", "-") == "--use-env":
         fix = "Remove it, since torchrun always sets LOCAL_RANK."
@@ -141,7 +141,7 @@ def _is_host(text: str) -> bool:
 
 def _script_flags(parsed: ParsedFlags) -> Iterator[tuple[str, Word]]:
     for word in parsed.rest[1:]:
-        name = word.text.partition("=")[0]
+        name = word.flag_name
         if name == "--":
             return
         if name.startswith("--") and not has_hole(name):
